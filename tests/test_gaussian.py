@@ -51,6 +51,38 @@ def test_agrees_with_a_cone_programme_and_attains_its_worst_case(rows, radius, b
     assert (sigma[:-1, :-1] + fit.ridge * np.eye(4)) @ fit.coef == pytest.approx(sigma[:-1, -1])
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_ill_conditioned_and_singular_fits_are_the_ridge_fits_of_their_own_residuals(seed):
+    rng = np.random.default_rng(seed)
+    d, radius, beta = rng.integers(2, 30), 10 ** rng.uniform(-3, 1), rng.uniform(0.05, 1)
+    X = rng.normal(size=(3 * d, d)) * np.geomspace(1, 10 ** -rng.uniform(0, 9), d)
+    X = (X @ rng.normal(size=(d, d)))[:, rng.integers(d, size=d) if seed % 2 else slice(None)]
+    y = X @ rng.normal(size=d) + 10 ** rng.uniform(-2, 1) * rng.normal(size=3 * d)
+    sample = np.c_[X * 10 ** rng.uniform(-1, 1, d), y]
+    fit = gaussian_regression(sample.T @ sample, radius, beta)
+    u = np.append(fit.coef, -1)
+    s, length = np.linalg.norm(sample @ u), np.linalg.norm(u)
+    worst = s + radius * length
+    ridge = beta * worst * radius / length / (beta * worst / s + 1 - beta)
+    stacked = np.r_[sample[:, :-1], np.sqrt(ridge) * np.eye(d)]
+    expected = np.linalg.lstsq(stacked, np.r_[y, np.zeros(d)])[0]
+    assert np.linalg.norm(fit.coef - expected) < 1e-7 * np.linalg.norm(expected)
+    assert fit.objective == pytest.approx(beta * worst**2 + (1 - beta) * s**2, rel=1e-8)
+
+
+@pytest.mark.parametrize("radius", [0, 1e-14, 1e-9])
+def test_copies_of_a_feature_share_its_coefficient_however_small_the_ridge(radius):
+    sample = second_moment(3, 20, 4)[0][:, [0, 0, 1, 2, 3]] * [1, 3, 1, 1, 1]
+    coef = gaussian_regression(sample.T @ sample, radius).coef
+    assert coef[1] == pytest.approx(3 * coef[0], rel=1e-9)
+
+
+def test_a_singular_covariance_computed_in_float32_is_accepted():
+    sample, sigma = second_moment(4, 5, 12)
+    rounded = gaussian_regression(np.float32(sample).T @ np.float32(sample), 5)
+    assert rounded.coef == pytest.approx(gaussian_regression(sigma, 5).coef, abs=1e-5)
+
+
 def test_no_covariance_in_the_ball_costs_more():
     _, sigma = second_moment(0, 20, 3)
     fit = gaussian_regression(sigma, 0.4, beta=1)
@@ -78,7 +110,7 @@ def test_a_feature_in_small_units_is_not_dropped(units):
     units = np.array(units)
     fit = gaussian_regression(sigma * np.outer(units, units), 0)
     expected = np.linalg.solve(sigma[:-1, :-1], sigma[:-1, -1])
-    assert fit.coef * units[:-1] / units[-1] == pytest.approx(expected, rel=1e-4)
+    assert fit.coef * units[:-1] / units[-1] == pytest.approx(expected, rel=1e-10)
 
 
 @pytest.mark.parametrize("diagonal", [[0, 0], [1, 0], [0, 4]])
