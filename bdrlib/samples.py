@@ -79,12 +79,11 @@ def merge_rows(
     (array([[1.]]), array([0.]), array([1.]))
     """
     X = np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X
-    rank = distinct_rows(X)[1]
-    order = np.flatnonzero(weights)
-    order = order[np.lexsort((rank[order], y[order]))]
-    first = np.flatnonzero(np.r_[True, (np.diff(rank[order]) != 0) | (np.diff(y[order]) != 0)])
-    merged = np.add.reduceat(weights[order], first)
-    return X[order[first]], y[order[first]], merged / merged.sum()
+    first, rank = distinct_rows(X)
+    kept = np.flatnonzero(weights > 0)
+    rows, group = _groups(_groups(y[kept])[1] * len(first) + rank[kept])
+    merged, rows = np.bincount(group, weights[kept]), kept[rows]
+    return X[rows], y[rows], merged / merged.sum()
 
 
 def distinct_rows(X: Matrix) -> tuple[np.ndarray, np.ndarray]:
@@ -99,13 +98,24 @@ def distinct_rows(X: Matrix) -> tuple[np.ndarray, np.ndarray]:
         key = np.einsum("ij,j->i", np.ascontiguousarray(X), direction)
     else:
         key = X @ direction
-    _, first, index, counts = np.unique(key, True, True, True)
-    tied = np.flatnonzero(counts[index] > 1)
-    if tied.size and (X[tied] != X[first[index[tied]]]).sum():
+    first, index = _groups(key)
+    if len(first) == len(index):
+        return first, index
+    tied = np.flatnonzero(np.bincount(index)[index] > 1)
+    if (X[tied] != X[first[index[tied]]]).sum():
         rank = np.zeros_like(index)
         rank[tied] = np.unique(np.array(_row_bytes(X[tied]), dtype=object), return_inverse=True)[1]
-        _, first, index = np.unique(index * tied.size + rank, True, True)
+        first, index = _groups(index * tied.size + rank)
     return first, index
+
+
+def _groups(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """``np.unique``'s index and inverse, without the stable sort that makes it slow."""
+    order = np.argsort(keys)
+    ordered, starts, index = keys[order], np.ones(len(keys), dtype=bool), np.empty_like(order)
+    starts[1:] = ordered[1:] != ordered[:-1]
+    index[order] = np.cumsum(starts) - 1
+    return np.minimum.reduceat(order, np.flatnonzero(starts)), index
 
 
 def _row_bytes(X: Matrix) -> list[bytes]:

@@ -13,11 +13,12 @@ from scipy.optimize import nnls
 from sklearn.utils import gen_batches
 from sklearn.utils.extmath import row_norms
 
+from bdrlib.algebra import Cholesky
 from bdrlib.kernel.functions import BLOCK, RKHSFunction
 from bdrlib.kernel.kernels import pool
 from bdrlib.kernel.problem import Problem
 from bdrlib.kernel.solve import Fit, Solver
-from bdrlib.kernel.spaces import Cholesky, Dictionary, Features, GramInverse, Space
+from bdrlib.kernel.spaces import Dictionary, Features, GramInverse, Space
 from bdrlib.losses import SmoothLoss
 from bdrlib.samples import Matrix, check_memory
 

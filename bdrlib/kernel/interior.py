@@ -5,18 +5,15 @@ from functools import partial
 
 import numpy as np
 
+from bdrlib.algebra import Cholesky, Solve, plus_diagonal, submatrix, swap_active_sets
 from bdrlib.kernel.problem import ROUNDING, Problem, Solution
 from bdrlib.kernel.spaces import (
     CarefulDictionary,
-    Cholesky,
     Dictionary,
     Features,
     Gram,
-    Solve,
     Space,
     inverse_from_root,
-    plus_diagonal,
-    submatrix,
 )
 from bdrlib.losses import Huber, PiecewiseLoss
 
@@ -81,7 +78,7 @@ def box_step(
     hessian = space.hessian(d, mu)
 
     def swap_from(x: np.ndarray, within: np.ndarray) -> np.ndarray | None:
-        return _swap_active_sets(hessian, g, lo, hi, x < lo + within, x > hi - within)
+        return swap_active_sets(hessian, g, lo, hi, x < lo + within, x > hi - within)
 
     if (exact := swap_from(guess, 1e-9 * width)) is None:
         x = follow(
@@ -89,30 +86,6 @@ def box_step(
         )
         exact = swap_from(x, 1e-6 * width)
     return x if exact is None else exact
-
-
-def _swap_active_sets(
-    hessian: np.ndarray,
-    g: np.ndarray,
-    lo: np.ndarray,
-    hi: np.ndarray,
-    at_lo: np.ndarray,
-    at_hi: np.ndarray,
-) -> np.ndarray | None:
-    """Correct a guess of the active bounds while that converges; ``None`` if it does not."""
-    history = [np.inf] * 5
-    while True:
-        free = ~(at_lo | at_hi)
-        x = np.where(at_lo, lo, np.where(at_hi, hi, 0))
-        x[free] = -Cholesky(partial(submatrix, hessian, free))((g + hessian @ x)[free])
-        slope = g + hessian @ x
-        new_lo, new_hi = (x < lo) | at_lo & (slope >= 0), (x > hi) | at_hi & (slope <= 0)
-        history.append(((new_lo != at_lo) | (new_hi != at_hi)).sum())
-        if history[-1] == 0:
-            return x
-        if history[-1] > 0.9 * max(history[-6:-1]):
-            return None
-        at_lo, at_hi = new_lo, new_hi
 
 
 class Saddle:
@@ -211,7 +184,7 @@ class Saddle:
         problem, rows = self.problem, self.problem.rows
         per_slope = -problem.p / (2 * problem.lam)
         hi, lo = per_slope * self.slopes
-        a = _swap_active_sets(
+        a = swap_active_sets(
             gram[rows].take(rows, axis=1), -problem.y, lo, hi, problem.y < 0, problem.y > 0
         )
         return (

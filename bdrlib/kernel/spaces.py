@@ -5,39 +5,18 @@ RKHS and stays well posed without a penalty. ``Dictionary`` uses the coefficient
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import blas, cho_solve, lapack, solve_triangular
 from scipy.sparse.linalg import LinearOperator, gmres
-from sklearn.utils import gen_batches
 from sklearn.utils.extmath import row_norms
 
-from bdrlib.kernel.functions import BLOCK, RKHSFunction
+from bdrlib.algebra import Cholesky, Solve, plus_diagonal, submatrix, weighted_products
+from bdrlib.kernel.functions import RKHSFunction
 from bdrlib.kernel.kernels import RANK_TOLERANCE, Kernel, embed
 from bdrlib.samples import Matrix, check_memory
-
-Solve = Callable[[np.ndarray], np.ndarray]
-
-
-class Cholesky:
-    """Solves with a positive semidefinite matrix, which ``build`` makes afresh for each attempt."""
-
-    def __init__(self, build: Callable[[], np.ndarray]) -> None:
-        for jitter in (1e-15, 1e-14, 1e-13, 1e-11, 1e-9):
-            matrix = build()
-            plus_diagonal(matrix, jitter * matrix.diagonal() + (matrix.diagonal() == 0))
-            self.lower, failed = lapack.dpotrf(matrix.T, lower=1, clean=0, overwrite_a=1)
-            if not failed:
-                return
-        raise np.linalg.LinAlgError("The Hessian is not positive semidefinite.")
-
-    def __call__(self, rhs: np.ndarray) -> np.ndarray:
-        if rhs.ndim == 1 and rhs.size:
-            return blas.dtrsv(self.lower, blas.dtrsv(self.lower, rhs, lower=1), lower=1, trans=1)
-        return lapack.dpotrs(self.lower, rhs, lower=1)[0] if rhs.size else rhs
 
 
 class Space(ABC):
@@ -228,34 +207,6 @@ def inverse_from_root(root: np.ndarray, diagonal: np.ndarray) -> Solve:
     """Solves with ``root.T @ root + diag(diagonal)`` without forming it."""
     extra = np.sqrt(diagonal + 1e-27 * row_norms(root.T, squared=True))
     return partial(cho_solve, (np.linalg.qr(np.vstack([root, np.diag(extra)]), mode="r"), False))
-
-
-def submatrix(matrix: np.ndarray, keep: np.ndarray) -> np.ndarray:
-    """A copy of the rows and columns in the mask."""
-    return matrix.copy() if keep.all() else matrix[keep].compress(keep, axis=1)
-
-
-def plus_diagonal(matrix: np.ndarray, diagonal: np.ndarray | float) -> np.ndarray:
-    """Add to the diagonal in place."""
-    np.fill_diagonal(matrix, matrix.diagonal() + diagonal)
-    return matrix
-
-
-def weighted_products(features: Matrix, d: np.ndarray) -> np.ndarray:
-    """``features.T @ diag(d) @ features``, without a second copy of the features."""
-    if not isinstance(features, np.ndarray):
-        return (features.T @ (sparse.diags_array(d) @ features)).toarray()
-    if (d == d[0]).all():
-        return d[0] * (features.T @ features)
-    width = features.shape[1]
-    total = np.zeros((width, width))
-    for rows in gen_batches(len(d), max(BLOCK // 8 // width, 4 * width)):
-        for sign, accumulate in ((1, np.add), (-1, np.subtract)):
-            if (keep := sign * d[rows] > 0).any():
-                block = features[rows][keep]
-                block *= np.sqrt(sign * d[rows][keep, None])
-                accumulate(total, block.T @ block, out=total)
-    return total
 
 
 def _check_semidefinite(gram: np.ndarray) -> None:

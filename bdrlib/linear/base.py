@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from numbers import Real
 from traceback import walk_stack
@@ -176,7 +177,7 @@ class LinearBDR(BaseEstimator, ABC):
     def _setting(self, total_weight: float) -> Setting:
         alpha = self.concentration
         beta = self.beta if alpha is None else alpha / (alpha + total_weight)
-        ball = clone(self.ball or Wasserstein())
+        ball = copy(self.ball or Wasserstein())
         return Setting(ball, float(beta), float(self.ridge), float(self.tol))
 
     def _ends_a_pipeline(self) -> bool:

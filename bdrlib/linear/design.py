@@ -5,12 +5,10 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import blas
 
 from bdrlib import samples
+from bdrlib.algebra import squared
 from bdrlib.samples import Matrix, check_memory
-
-_CHUNK = 2**17  # entries scaled at a time, so that they stay in the cache
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,7 @@ class Design:
 
     def gradient(self, slopes: np.ndarray) -> np.ndarray:
         """The gradient of ``slopes @ scores(theta)``."""
-        rows = np.flatnonzero(slopes)
-        few = 4 * len(rows) < len(slopes) and len(slopes) > 1000
+        few = len(slopes) > 1000 and 4 * np.count_nonzero(rows := slopes != 0) < len(slopes)
         products = self.X[rows].T @ slopes[rows] if few else self._transposed @ slopes
         return np.append(products, self.intercept * slopes.sum())
 
@@ -37,19 +34,34 @@ class Design:
         if columns is not None and len(columns) < len(self.scale):
             part = part[:, columns]
         n, d = part.shape
-        check_memory(
-            24 * d**2,
-            f"The Newton system for {d} features",
-            "Use fewer features, or a Wasserstein ball with norm=inf, which selects its own.",
-        )
-        ones = np.full((n, 1), float(self.intercept))
+        _check_width(d)
         if isinstance(part, np.ndarray):
-            return np.hstack([part, ones])
-        if part.nnz < 0.03 * n * d or 32 * n * d > samples.MEMORY_LIMIT:
-            return sparse.hstack([part, ones], format="csr")
+            return np.hstack([part, np.full((n, 1), float(self.intercept))])
+        if _stays_sparse(part):  # sparse.hstack takes several times as long
+            ends = part.indptr[1:]
+            entries = np.insert(part.data, ends, self.intercept), np.insert(part.indices, ends, d)
+            starts = part.indptr + np.arange(n + 1, dtype=ends.dtype)
+            return sparse.csr_array((*entries, starts), (n, d + 1))
         dense = sparse.csr_array((part.data, part.indices, part.indptr), (n, d + 1)).toarray()
-        dense[:, -1:] = ones
+        dense[:, -1] = self.intercept
         return dense
+
+    def tall_block(self, columns: np.ndarray) -> Matrix:
+        """A :meth:`block` of every row. A sparse one is stored by column, and may be any width."""
+        if isinstance(self.X, np.ndarray):
+            return self.block(columns=columns)
+        if _stays_sparse(part := self._by_column[:, np.append(columns, len(self.scale))]):
+            return part
+        _check_width(len(columns))
+        return part.toarray(order="C")
+
+    @cached_property
+    def _by_column(self) -> sparse.csc_array:
+        X, (n, d) = sparse.csc_array(self.X), self.X.shape
+        rows, end = np.arange(n, dtype=X.indices.dtype), X.indptr[-1:] + n
+        last = np.full(n, float(self.intercept)), rows, end
+        arrays = map(np.append, (X.data, X.indices, X.indptr), last)
+        return sparse.csc_array(tuple(arrays), (n, d + 1))
 
     @cached_property
     def row_space(self) -> tuple["Design", np.ndarray]:
@@ -74,11 +86,24 @@ class Design:
 
     @cached_property
     def _squares(self) -> Matrix:
-        return self.X**2
+        return squared(self.X)
 
     @cached_property
     def _transposed(self) -> Matrix:
         return self.X.T
+
+
+def _check_width(d: int) -> None:
+    check_memory(
+        24 * d**2,
+        f"The Newton system for {d} features",
+        "Use fewer features, or a Wasserstein ball with norm=inf, which selects its own.",
+    )
+
+
+def _stays_sparse(X: sparse.csr_array) -> bool:
+    size = X.shape[0] * X.shape[1]
+    return X.nnz < 0.03 * size or 32 * size > samples.MEMORY_LIMIT
 
 
 def compact(X: Matrix) -> Matrix:
@@ -101,16 +126,3 @@ def compact(X: Matrix) -> Matrix:
     index = sparse.get_index_dtype(maxval=n * d)
     columns = filled.astype(index) - np.repeat(np.arange(n, dtype=index) * d, np.diff(starts))
     return sparse.csr_array((X.ravel()[filled], columns, starts.astype(index)), (n, d))
-
-
-def gram(A: Matrix, weights: np.ndarray) -> np.ndarray:
-    """The upper triangle of ``A.T @ diag(weights) @ A``, for weights >= 0, in the type of A."""
-    if not isinstance(A, np.ndarray):
-        return (A.T @ A.multiply(weights[:, None])).toarray()
-    (n, d), syrk = A.shape, blas.get_blas_funcs("syrk", dtype=A.dtype)
-    total, roots = np.zeros((d, d), A.dtype, order="F"), np.sqrt(weights).astype(A.dtype)
-    stride = max(_CHUNK // d, 256)
-    for start in range(0, n, stride):
-        scaled = A[start : start + stride] * roots[start : start + stride, None]
-        total = syrk(1.0, scaled.T, 1.0, total, overwrite_c=True)
-    return total

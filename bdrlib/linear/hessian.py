@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import blas, block_diag, lapack
 
-from bdrlib.linear.design import gram
+from bdrlib.algebra import Cholesky, upper_products
 from bdrlib.samples import Matrix
 
 SCORED, AUXILIARY = slice(None, -2), slice(-2, None)
@@ -29,14 +29,14 @@ class Hessian:
             rows = np.sqrt(curvatures)[:, None] * (A if isinstance(A, np.ndarray) else A.toarray())
             if (solution := self._solve_wide(rows, vector)) is not None:
                 return solution
-        matrix = np.zeros((k + 2, k + 2), order="F")
-        matrix[SCORED, SCORED], matrix[:, AUXILIARY] = gram(A, curvatures), self.border
+        matrix = np.zeros((k + 2, k + 2))
+        matrix[SCORED, SCORED], matrix[:, AUXILIARY] = upper_products(A, curvatures), self.border
         for u, v in self.outers:
-            blas.dsyr2(0.5, u, v, a=matrix, overwrite_a=True)
+            blas.dsyr2(0.5, u, v, a=matrix.T, lower=True, overwrite_a=True)
         diagonal = np.einsum("ii->i", matrix)
-        diagonal += self.diagonal
-        diagonal *= 1 + 1e-7 * (A.dtype == np.float32)  # rounding must not make it indefinite
-        return _solve_dense(matrix, vector)
+        # Rounding must not make it indefinite.
+        diagonal[:] = np.maximum(diagonal + self.diagonal, 0) * (1 + 1e-7 * (A.dtype == np.float32))
+        return Cholesky(matrix.copy, jitters=(1e-15, 1e-13, 1e-11, 1e-8, 1e-4))(vector)
 
     def _solve_wide(self, rows: np.ndarray, vector: np.ndarray) -> np.ndarray | None:
         """Solve by Woodbury's formula and refine. ``None`` if that loses too many digits."""
@@ -58,15 +58,3 @@ class Hessian:
             if left**2 @ (1 / whole) < 1e-16 * (vector @ solution):
                 return solution
         return None
-
-
-def _solve_dense(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """Solve a positive semidefinite system, read from the matrix's upper triangle."""
-    diagonal = matrix.diagonal().copy()
-    diagonal[diagonal <= 0] = 1.0  # a variable that the problem does not use
-    for damping in (1e-15, 1e-13, 1e-11, 1e-8, 1e-4):
-        np.fill_diagonal(matrix, diagonal * (1 + damping))
-        factor, failed = lapack.dpotrf(matrix, clean=False)
-        if not failed:
-            return lapack.dpotrs(factor, vector)[0]
-    raise FloatingPointError("The Newton system is not positive definite.")

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import null_space
 
+from bdrlib.algebra import weighted_products
 from bdrlib.balls import Ball, DivergenceBall, Wasserstein
-from bdrlib.linear.design import Design, gram
+from bdrlib.linear.design import Design
 from bdrlib.linear.expansion import Face, NoDerivativeError, reweighted, transported
 from bdrlib.linear.problem import Problem, Sample, constant_model
 from bdrlib.linear.risk import Transport
@@ -99,7 +100,7 @@ class Linearisation:
         if not np.isin(used, self._measured[0]).all():
             used = np.union1d(used, self._measured[0])
             A = replace(self.problem.design, intercept=True).block(columns=used)
-            self._measured = used, _symmetric(gram(A, self.data))
+            self._measured = used, weighted_products(A, self.data)
         used, metric = self._measured
         moves = np.c_[steps[:, used], steps[:, -1] + steps[:, :-1] @ self.origin]
         return np.maximum((moves @ metric * moves).sum(axis=1), 0)
@@ -154,7 +155,7 @@ class Linearisation:
             price, optimal = price * face.share(push), face.holds(push)
             gradient[:-1] += price * face.normal
             hessian[:-1, :-1] += price * face.bend
-        self._diagonalise(hessian + _symmetric(gram(A, curvatures)), face.held[:, self.columns])
+        self._diagonalise(hessian + weighted_products(A, curvatures), face.held[:, self.columns])
         own_slopes, moments = self._respond(y, f)
         self.mean_pull = A.T @ (self.data * own_slopes) + self.coupling @ (moments @ self.data)
         # A flat direction is harmless only if it leaves every score as it is.
@@ -184,7 +185,3 @@ class Linearisation:
         steps[np.append(self.columns, -1)] = -self.root @ half
         scale = self.size + np.linalg.norm(half, axis=0)
         return steps, np.linalg.norm(self.flat.T @ pulls, axis=0) <= 1e-7 * scale
-
-
-def _symmetric(upper: np.ndarray) -> np.ndarray:
-    return np.triu(upper) + np.triu(upper, 1).T

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from bdrlib.algebra import squared
 from bdrlib.balls import Ball, DivergenceBall, Wasserstein
 from bdrlib.linear.design import Design, compact
 from bdrlib.linear.risk import Transport, worst_mean_loss
@@ -98,12 +99,15 @@ class Standardised:
                 X -= self.x_origin
             squares = np.einsum("ij,ij,i->j", X, X, weights)
         else:
-            if intercept:  # only a column that is mostly filled can lie far from zero
-                filled = np.flatnonzero(np.bincount(X.indices, minlength=d) > n / 2)
-                self.x_origin[filled] = np.median(X[:, filled].toarray(), axis=0)
+            squares = weights @ squared(X)
+            # Centring would fill a column in, so it is kept for those that lie far from zero.
+            if intercept and (far := (weights @ X) ** 2 > 0.8 * squares).any():
+                far &= np.bincount(X.indices, minlength=d) > n / 2
+                self.x_origin[far] = np.median(X[:, far].toarray(), axis=0)
                 X = X - sparse.csr_array(np.ones((n, 1))) @ sparse.csr_array(self.x_origin[None])
-            squares = (X**2).T @ weights
-        if not (squares < 1e280).all() or abs(X[:, np.flatnonzero(squares < 1e-280)]).sum():
+                squares = weights @ squared(X)
+        tiny = np.flatnonzero(squares < 1e-280)
+        if not (squares < 1e280).all() or tiny.size and abs(X[:, tiny]).sum():
             raise ValueError("X has values too large or too small to square; rescale it.")
         # A column that is constant but for rounding would get a huge, meaningless coefficient.
         self.columns = np.flatnonzero(np.sqrt(squares) > 1e-13 * np.abs(self.x_origin))

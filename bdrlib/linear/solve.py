@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from bdrlib.linear.certificate import lower_bound
+from bdrlib.linear import orthant
+from bdrlib.linear.certificate import Minorant, lower_bound
 from bdrlib.linear.newton import Iterate, Newton
 from bdrlib.linear.problem import Problem, constant_model
 from bdrlib.linear.risk import Transport
@@ -17,6 +18,7 @@ from bdrlib.linear.transport import coefficient_width
 from bdrlib.linear.working_set import candidates
 
 _thread_pools = cache(ThreadpoolController)
+_BREAKDOWNS = (FloatingPointError, np.linalg.LinAlgError)
 
 
 class Solution(NamedTuple):
@@ -47,19 +49,16 @@ def solve(problem: Problem, tol: float, start: Iterate | None = None) -> Solutio
     # Below this size, threads spend longer waiting for each other than working.
     threads = _thread_pools().limit(limits=1 if n * min(d, 1000) ** 2 < 3e10 else None)
     with threads, np.errstate(all="ignore"):  # a trial step may overflow, and is then shortened
-        for first in (None,) if start is None else (start, None):
-            with suppress(FloatingPointError):
-                for theta, newton in _candidates(problem, allowed, first):
-                    minorant, found = newton.minorant(), _evaluated(problem, theta)
-                    bound = max(bound, lower_bound(problem, theta, minorant))
-                    least_gap = min(least_gap, found.objective - bound)
-                    if found.objective - bound <= allowed:
-                        sparser = (
-                            _evaluated(problem, t)
-                            for t in _snapped(problem, theta, newton, allowed)
-                        )
-                        found = next((s for s in sparser if s.objective - bound <= allowed), found)
-                        return found._replace(bound=bound, slopes=minorant.slopes)
+        for theta, minorant, newton in _attempts(problem, allowed, start):
+            found = _evaluated(problem, theta)
+            bound = max(bound, lower_bound(problem, theta, minorant))
+            least_gap = min(least_gap, found.objective - bound)
+            if found.objective - bound <= allowed:
+                sparser = (
+                    _evaluated(problem, t) for t in _snapped(problem, theta, newton, allowed)
+                )
+                found = next((s for s in sparser if s.objective - bound <= allowed), found)
+                return found._replace(bound=bound, slopes=minorant.slopes)
     raise RuntimeError(
         f"The fit could not be certified to tol={tol:g} (best relative gap: "
         f"{tol * least_gap / allowed:.1e}). Standardise the features, or raise tol or ridge."
@@ -71,6 +70,20 @@ def _evaluated(problem: Problem, theta: np.ndarray) -> Solution:
         problem.design.scores(theta) if theta[:-1].any() else np.full(len(problem.y), theta[-1])
     )
     return Solution(theta, scores, problem.objective(theta, scores))
+
+
+def _attempts(
+    problem: Problem, allowed: float, start: Iterate | None
+) -> Iterator[tuple[np.ndarray, Minorant, Newton | None]]:
+    """Models with their dual points, from the fastest method that applies to the surest."""
+    if orthant.applies(problem):
+        theta = start.theta if start else constant_model(problem)[0]
+        with suppress(*_BREAKDOWNS):
+            yield from ((*found, None) for found in orthant.descend(problem, allowed, theta))
+    for first in (None,) if start is None else (start, None):
+        with suppress(*_BREAKDOWNS):
+            for theta, newton in _candidates(problem, allowed, first):
+                yield theta, newton.minorant(), newton
 
 
 def _candidates(
@@ -91,7 +104,7 @@ def _candidates(
 
 
 def _snapped(
-    problem: Problem, theta: np.ndarray, newton: Newton, allowed: float
+    problem: Problem, theta: np.ndarray, newton: Newton | None, allowed: float
 ) -> Iterator[np.ndarray]:
     """Versions of ``theta`` without the coefficients that only the smoothing keeps from zero."""
     sizes = np.abs(theta[:-1])
@@ -99,11 +112,11 @@ def _snapped(
     if negligible.all():
         for intercept in (0.0, constant_model(problem)[0][-1], theta[-1]):
             yield np.append(0 * sizes, intercept)
-    if isinstance(problem.ball, Transport) and problem.ball.order == 1:
+    if newton and isinstance(problem.ball, Transport) and problem.ball.order == 1:
         slack = negligible & (sizes < 15 * newton.mu * coefficient_width(problem, newton.share))
         if sizes[slack].any():
             yield np.where(np.append(slack, False), 0.0, theta)
-            with suppress(FloatingPointError):  # the others must make up for them
+            with suppress(*_BREAKDOWNS):  # the others must make up for them
                 rest = newton.restricted(np.flatnonzero(~slack))
                 for _ in range(2):
                     rest.step()

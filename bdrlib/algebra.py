@@ -1,0 +1,133 @@
+"""The linear algebra that the linear and the kernel solvers share."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import blas, lapack
+
+from bdrlib.samples import Matrix
+
+Solve = Callable[[np.ndarray], np.ndarray]
+
+JITTERS = (1e-15, 1e-14, 1e-13, 1e-11, 1e-9)
+_CHUNK = 2**17  # entries scaled at a time, so that they stay in the cache
+
+
+class Cholesky:
+    """Solves with a positive semidefinite matrix, which ``build`` makes afresh for each attempt.
+
+    Only its upper triangle is read. Its diagonal grows by each share in ``jitters`` in turn.
+    """
+
+    def __init__(self, build: Callable[[], np.ndarray], jitters: Sequence[float] = JITTERS) -> None:
+        for jitter in jitters:
+            matrix = build()
+            diagonal = np.einsum("ii->i", matrix)
+            diagonal += jitter * diagonal + (diagonal == 0)  # zero marks an unused variable
+            self.lower, failed = lapack.dpotrf(matrix.T, lower=1, clean=0, overwrite_a=1)
+            if not failed:
+                return
+        raise np.linalg.LinAlgError("The Hessian is not positive semidefinite.")
+
+    def __call__(self, rhs: np.ndarray) -> np.ndarray:
+        if rhs.ndim == 1 and rhs.size:
+            return blas.dtrsv(self.lower, blas.dtrsv(self.lower, rhs, lower=1), lower=1, trans=1)
+        return lapack.dpotrs(self.lower, rhs, lower=1)[0] if rhs.size else rhs
+
+
+def conjugate_gradients(
+    product: Solve, rhs: np.ndarray, scaling: np.ndarray, share: float, steps: int
+) -> np.ndarray | None:
+    """Solve ``product(x) = rhs`` to this ``share`` of its residual; ``None`` if ``steps`` fail to.
+
+    ``scaling`` is the preconditioner's diagonal, and ``x`` stays zero wherever that is.
+    """
+    x, direction = np.zeros(len(rhs)), scaling * rhs
+    size = rhs @ direction
+    aim = share**2 * size
+    for _ in range(steps):
+        if size <= aim:
+            return x
+        response = product(direction)
+        length = size / (direction @ response)
+        x, rhs = x + length * direction, rhs - length * response
+        scaled, last = scaling * rhs, size
+        size = rhs @ scaled
+        direction = scaled + size / last * direction
+    return None
+
+
+def swap_active_sets(
+    hessian: np.ndarray,
+    g: np.ndarray,
+    lo: np.ndarray,
+    hi: np.ndarray,
+    at_lo: np.ndarray,
+    at_hi: np.ndarray,
+) -> np.ndarray | None:
+    """Minimise a quadratic over a box by correcting a guess of the active bounds.
+
+    Returns ``None`` if the corrections do not converge.
+    """
+    history = [np.inf] * 5
+    while True:
+        free = ~(at_lo | at_hi)
+        x = np.where(at_lo, lo, np.where(at_hi, hi, 0))
+        x[free] = -Cholesky(partial(submatrix, hessian, free))((g + hessian @ x)[free])
+        slope = g + hessian @ x
+        new_lo, new_hi = (x < lo) | at_lo & (slope >= 0), (x > hi) | at_hi & (slope <= 0)
+        history.append(((new_lo != at_lo) | (new_hi != at_hi)).sum())
+        if history[-1] == 0:
+            return x
+        if history[-1] > 0.9 * max(history[-6:-1]):
+            return None
+        at_lo, at_hi = new_lo, new_hi
+
+
+def upper_products(A: Matrix, weights: np.ndarray) -> np.ndarray:
+    """``A.T @ diag(weights) @ A`` in the type of A. Only its upper triangle is sure to be set."""
+    if not isinstance(A, np.ndarray):
+        return (A.T @ _with_entries(A, A.data * np.repeat(weights, np.diff(A.indptr)))).toarray()
+    if (negative := weights < 0).any():
+        return upper_products(A, weights * ~negative) - upper_products(A, -weights * negative)
+    (n, d), syrk = A.shape, blas.get_blas_funcs("syrk", dtype=A.dtype)
+    total, roots = np.zeros((d, d), A.dtype, order="F"), np.sqrt(weights).astype(A.dtype)
+    if n * d > _CHUNK and (weights == weights[0]).all():
+        return syrk(weights[0], A.T, c=total, lower=True, overwrite_c=True).T
+    stride = max(_CHUNK // d, 256)
+    for start in range(0, n, stride):
+        scaled = A[start : start + stride] * roots[start : start + stride, None]
+        total = syrk(1.0, scaled.T, 1.0, total, lower=True, overwrite_c=True)
+    return total.T
+
+
+def weighted_products(A: Matrix, weights: np.ndarray) -> np.ndarray:
+    """The whole of ``A.T @ diag(weights) @ A``."""
+    upper = upper_products(A, weights)
+    if isinstance(A, np.ndarray):
+        upper = upper + upper.T
+        np.einsum("ii->i", upper)[:] /= 2
+    return upper
+
+
+def squared(A: sparse.csr_array) -> sparse.csr_array:
+    """The square of each entry."""
+    return _with_entries(A, A.data**2)
+
+
+def _with_entries(A: sparse.csr_array, entries: np.ndarray) -> sparse.csr_array:
+    """A matrix with the pattern of A. It skips the copies and checks of sparse arithmetic."""
+    return type(A)((entries, A.indices, A.indptr), A.shape)
+
+
+def submatrix(matrix: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    """A copy of the rows and columns in the mask."""
+    return matrix.copy() if keep.all() else matrix[keep].compress(keep, axis=1)
+
+
+def plus_diagonal(matrix: np.ndarray, diagonal: np.ndarray | float) -> np.ndarray:
+    """Add to the diagonal in place."""
+    np.einsum("ii->i", matrix)[:] += diagonal
+    return matrix

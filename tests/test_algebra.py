@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.optimize import lsq_linear
+
+from bdrlib import algebra
+
+
+@pytest.mark.parametrize("hold", [np.asarray, np.asfortranarray, sparse.csr_array])
+@pytest.mark.parametrize("shape", [(7, 3), (3, 7), (9000, 20)])
+@pytest.mark.parametrize("signs", ["equal", "positive", "mixed"])
+def test_weighted_products(hold, shape, signs):
+    rng = np.random.default_rng(0)
+    A, weights = rng.normal(size=shape), rng.normal(size=shape[0])
+    weights = {"equal": 0 * weights + 2, "positive": abs(weights), "mixed": weights}[signs]
+    expected = np.einsum("ij,i,ik->jk", A, weights, A)
+    np.testing.assert_allclose(algebra.weighted_products(hold(A), weights), expected, atol=1e-9)
+
+
+def test_cholesky_solves_a_singular_system_and_refuses_an_indefinite_one():
+    matrix = np.array([[1.0, 1, 0], [1, 1, 0], [0, 0, 0]])
+    np.testing.assert_allclose(matrix @ algebra.Cholesky(matrix.copy)(matrix[0]), matrix[0])
+    with pytest.raises(np.linalg.LinAlgError):
+        algebra.Cholesky(lambda: matrix - 0.1 * np.eye(3))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_iterative_solvers_match_least_squares(seed):
+    rng = np.random.default_rng(seed)
+    A, b, free = rng.normal(size=(40, 12)), rng.normal(size=40), rng.random(12) < 0.7
+    hessian, bound, none = A.T @ A, np.full(12, 0.1), np.zeros(12, dtype=bool)
+    x = algebra.conjugate_gradients(hessian.dot, b @ A, 1.0 * free, 1e-12, steps=50)
+    np.testing.assert_allclose(x, np.linalg.lstsq(A * free, b)[0], atol=1e-10)
+    assert algebra.conjugate_gradients(hessian.dot, b @ A, 1.0 * free, 1e-12, steps=2) is None
+    boxed = algebra.swap_active_sets(hessian, -b @ A, -bound, bound, none, none)
+    np.testing.assert_allclose(boxed, lsq_linear(A, b, (-0.1, 0.1), "bvls").x, atol=1e-10)
