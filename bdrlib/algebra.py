@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas, lapack
 
-from bdrlib.samples import Matrix
+from bdrlib.samples import Matrix, check_memory
 
 Solve = Callable[[np.ndarray], np.ndarray]
 
@@ -59,6 +59,28 @@ def conjugate_gradients(
     return None
 
 
+def diagonal_plus(matrix: np.ndarray) -> Callable[[np.ndarray], Solve]:
+    """Solves, roughly, with a semidefinite matrix plus one diagonal after another.
+
+    While the diagonal hides all but a few of the matrix's directions, Woodbury's formula serves.
+    """
+    size, heights = len(matrix), matrix.diagonal()
+    lower, order, rank, _ = lapack.dpstrf(matrix.T, tol=1e-13 * heights.max(), lower=1)
+    factor = np.tril(lower[:, : min(rank, size // 2)])[np.argsort(order)]
+    left_out = heights[:, None] - np.cumsum(factor**2, axis=1)
+
+    def invert(diagonal: np.ndarray) -> Solve:
+        give = 1 / diagonal
+        enough = np.flatnonzero(np.abs(give @ left_out) < 0.5)
+        if not enough.size or give @ heights > 1e11:  # past that, the formula loses every digit
+            return Cholesky(lambda: plus_diagonal(matrix.copy(), diagonal))
+        L = factor[:, : enough[0] + 1]
+        inner = Cholesky(plus_diagonal(upper_products(L, give), 1).copy)
+        return lambda rhs: give * (rhs - L @ inner((give * rhs) @ L))
+
+    return invert
+
+
 def swap_active_sets(
     hessian: np.ndarray,
     g: np.ndarray,
@@ -88,6 +110,7 @@ def swap_active_sets(
 
 def upper_products(A: Matrix, weights: np.ndarray) -> np.ndarray:
     """``A.T @ diag(weights) @ A`` in the type of A. Only its upper triangle is sure to be set."""
+    check_memory(8 * A.shape[1] ** 2, f"A Hessian for {A.shape[1]} features", "Select fewer.")
     if not isinstance(A, np.ndarray):
         return (A.T @ _with_entries(A, A.data * np.repeat(weights, np.diff(A.indptr)))).toarray()
     if (negative := weights < 0).any():
@@ -98,8 +121,10 @@ def upper_products(A: Matrix, weights: np.ndarray) -> np.ndarray:
         return syrk(weights[0], A.T, c=total, lower=True, overwrite_c=True).T
     stride = max(_CHUNK // d, 256)
     for start in range(0, n, stride):
-        scaled = A[start : start + stride] * roots[start : start + stride, None]
-        total = syrk(1.0, scaled.T, 1.0, total, lower=True, overwrite_c=True)
+        rows, factors = A[start : start + stride], roots[start : start + stride, None]
+        if d > 100 and not (kept := factors[:, 0] > 0).all():
+            rows, factors = rows[kept], factors[kept]
+        total = syrk(1.0, (rows * factors).T, 1.0, total, lower=True, overwrite_c=True)
     return total.T
 
 

@@ -79,11 +79,18 @@ def merge_rows(
     (array([[1.]]), array([0.]), array([1.]))
     """
     X = np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X
-    first, rank = distinct_rows(X)
+    rows, p = merge_ranked(distinct_rows(X)[1], y, weights)
+    return X[rows], y[rows], p
+
+
+def merge_ranked(
+    rank: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that :func:`merge_rows` keeps and their weights, given each row's distinct one."""
     kept = np.flatnonzero(weights > 0)
-    rows, group = _groups(_groups(y[kept])[1] * len(first) + rank[kept])
-    merged, rows = np.bincount(group, weights[kept]), kept[rows]
-    return X[rows], y[rows], merged / merged.sum()
+    rows, group = _groups(_groups(y[kept])[1] * len(rank) + rank[kept])
+    merged = np.bincount(group, weights[kept])
+    return kept[rows], merged / merged.sum()
 
 
 def distinct_rows(X: Matrix) -> tuple[np.ndarray, np.ndarray]:
@@ -115,7 +122,7 @@ def _groups(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ordered, starts, index = keys[order], np.ones(len(keys), dtype=bool), np.empty_like(order)
     starts[1:] = ordered[1:] != ordered[:-1]
     index[order] = np.cumsum(starts) - 1
-    return np.minimum.reduceat(order, np.flatnonzero(starts)), index
+    return order if starts.all() else np.minimum.reduceat(order, np.flatnonzero(starts)), index
 
 
 def _row_bytes(X: Matrix) -> list[bytes]:

@@ -34,3 +34,14 @@ def test_iterative_solvers_match_least_squares(seed):
     assert algebra.conjugate_gradients(hessian.dot, b @ A, 1.0 * free, 1e-12, steps=2) is None
     boxed = algebra.swap_active_sets(hessian, -b @ A, -bound, bound, none, none)
     np.testing.assert_allclose(boxed, lsq_linear(A, b, (-0.1, 0.1), "bvls").x, atol=1e-10)
+
+
+@pytest.mark.parametrize("rank", [0, 3, 60])
+@pytest.mark.parametrize("size", [1e3, 1, 1e-4, 1e-12])
+def test_diagonal_plus_is_close_in_the_systems_own_norm(rank, size):
+    rng = np.random.default_rng(rank)
+    root = rng.normal(size=(60, rank)) * 0.7 ** np.arange(rank)
+    diagonal, x = size * rng.uniform(0.1, 10, 60), rng.normal(size=60)
+    whole = root @ root.T + np.diag(diagonal)
+    error = algebra.diagonal_plus(root @ root.T)(diagonal)(whole @ x) - x
+    assert error @ whole @ error < 0.25 * (x @ whole @ x)

@@ -19,7 +19,7 @@ from bdrlib.kernel.kernels import NAMES, Kernel, pool
 from bdrlib.kernel.problem import Problem
 from bdrlib.kernel.solve import Fit, Solver
 from bdrlib.losses import Loss, SmoothLoss
-from bdrlib.samples import Matrix, check_weights, merge_rows
+from bdrlib.samples import Matrix, check_weights, merge_ranked
 
 POSITIVE = Interval(Real, 0, None, closed="neither")
 NON_NEGATIVE = Interval(Real, 0, None, closed="left")
@@ -111,8 +111,8 @@ class KernelEstimator(BaseEstimator):
         centres = points if self.centres is None else check_features(self, self.centres).copy()
         problems = []
         for target in self._targets(y[kept]):
-            rows, target, p = merge_rows(index[:, None].astype(float), target, weights[kept])
-            sample = (points, rows[:, 0].astype(int), target, p)
+            rows, p = merge_ranked(index, target, weights[kept])
+            sample = (points, index[rows], target[rows], p)
             feasible = (self.norm_bound, self.coef_bound, centres)
             problems.append(
                 Problem(self.kernel_, *sample, self.loss_, self.lam, *feasible, self.tol)

@@ -5,7 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from bdrlib.algebra import Cholesky, Solve, plus_diagonal, submatrix, swap_active_sets
+from bdrlib.algebra import (
+    Cholesky,
+    Solve,
+    diagonal_plus,
+    plus_diagonal,
+    submatrix,
+    swap_active_sets,
+)
 from bdrlib.kernel.problem import ROUNDING, Problem, Solution
 from bdrlib.kernel.spaces import (
     CarefulDictionary,
@@ -62,30 +69,34 @@ def box_step(
     """
     (lo, hi), width, middle = box, box[1] - box[0], box.mean(axis=0)
 
-    def follow(product: Solve, invert: Callable[[np.ndarray], Solve]) -> np.ndarray:
-        weights = np.full(len(g), (np.abs(g + product(middle)) * width).mean() or 1)
+    def follow(product: Solve, invert: Callable[[np.ndarray], Solve]) -> Iterator[np.ndarray]:
+        """The point at which the active bounds usually show, and the end of the path."""
+        weights, shown = np.full(len(g), (np.abs(g + product(middle)) * width).mean() or 1), False
         path = central_path(
             middle, lo, hi, weights, lambda x: g + product(x), lambda _, extra: invert(extra)
         )
         for x, level in path:
             if level * weights.sum() < 1e-13 * abs(g @ x) or level < 1e-60:
                 break
-        return np.clip(x, lo, hi)
+            if level < 1e-9 and not shown:
+                shown = True
+                yield x
+        yield np.clip(x, lo, hi)
 
     if isinstance(space, CarefulDictionary):
         root = space.root(d, mu)
-        return follow(lambda x: root.T @ (root @ x), partial(inverse_from_root, root))
+        return [*follow(lambda x: root.T @ (root @ x), partial(inverse_from_root, root))][-1]
     hessian = space.hessian(d, mu)
 
     def swap_from(x: np.ndarray, within: np.ndarray) -> np.ndarray | None:
         return swap_active_sets(hessian, g, lo, hi, x < lo + within, x > hi - within)
 
-    if (exact := swap_from(guess, 1e-9 * width)) is None:
-        x = follow(
-            hessian.dot, lambda extra: Cholesky(lambda: plus_diagonal(hessian.copy(), extra))
-        )
-        exact = swap_from(x, 1e-6 * width)
-    return x if exact is None else exact
+    if (exact := swap_from(guess, 1e-9 * width)) is not None:
+        return exact
+    for x in follow(hessian.dot, diagonal_plus(hessian)):
+        if (exact := swap_from(x, 1e-2 * width)) is not None:
+            return exact
+    return x
 
 
 class Saddle:
@@ -119,10 +130,12 @@ class Saddle:
         (on_c, on_u, on_nu), p = self.split(diagonal), problem.p
         give = p / (self.q * p + on_u)
         d, mu = problem.collect(p * give), 2 * problem.lam + nu
+        # Rows far from their kink add next to nothing to the penalty's curvature.
+        d[d * space.lengths**2 < 1e-3 * mu / len(d)] = 0
         if isinstance(space, CarefulDictionary):
             inverse = inverse_from_root(space.root(d, mu), on_c)
         elif isinstance(space, Dictionary):
-            inverse = Cholesky(lambda: plus_diagonal(space.hessian(d, mu), on_c))
+            inverse = Cholesky(lambda: plus_diagonal(space.upper_hessian(d, mu), on_c))
         else:
             inverse = space.solver(d, mu)
         shrink = inverse(c) if problem.norm_bound else None
@@ -225,6 +238,7 @@ class Saddle:
             candidate = self.certify(x)
             stalled = 0 if candidate.error < best.error / 2 else stalled + 1
             best = min(best, candidate, key=lambda solution: solution.error)
-            if stalled >= 3 and (best.error <= 1e-2 * best.allowed or level < 1e-30):
+            patience = 3 if level > 1e-12 else 1  # later, rounding errors only grow
+            if stalled >= patience and (best.error <= 1e-2 * best.allowed or level < 1e-30):
                 break
         return best

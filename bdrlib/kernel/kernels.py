@@ -6,7 +6,6 @@ from math import comb
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import manhattan_distances
 from sklearn.utils.extmath import row_norms, safe_sparse_dot
@@ -130,12 +129,15 @@ class Kernel:
 
 
 def pool(parts: Sequence[Matrix]) -> tuple[Matrix, np.ndarray]:
-    """The distinct rows of all parts in a canonical order, and where each given row went."""
-    alone = len(parts) == 1 and not sparse.issparse(parts[0])
-    X = np.ascontiguousarray(parts[0]) if alone else stack_rows(parts)
-    if not isinstance(X, np.ndarray):
-        X.sum_duplicates()
+    """The distinct rows of all parts in a canonical order, and where each given row went.
+
+    Sparse parts are canonical CSR.
+    """
+    X = parts[0] if len(parts) == 1 else stack_rows(parts)
+    if not isinstance(X, np.ndarray) and not X.data.all():
+        X = X.copy()
         X.eliminate_zeros()
+    X = np.ascontiguousarray(X) if isinstance(X, np.ndarray) else X
     first, index = distinct_rows(X)
     return X[first], index
 
@@ -149,14 +151,17 @@ def embed(
     if the rank passes ``max_rank``.
     """
     squares = kernel.diagonal(X)
-    check_memory(8 * len(squares) * max_rank, "The kernel's features", NYSTROEM)
-    factor, left = np.empty((max_rank, len(squares))), squares.copy()
+    factor, left = np.empty((0, len(squares))), squares.copy()
     pivots: list[int] = []
     for rank in range(max_rank + 1):
         pivot = int(np.argmax(np.where(left > tolerance * squares, left, -1)))
         if not left[pivot] > tolerance * squares[pivot]:
             return factor[:rank].T, np.array(pivots, dtype=int)
         if rank < max_rank:
+            if rank == len(factor):  # the rank is often far below its limit
+                room = min(4 * rank + 8, max_rank)
+                check_memory(8 * len(squares) * room, "The kernel's features", NYSTROEM)
+                factor = np.pad(factor, [(0, room - rank), (0, 0)])
             column = kernel(X[pivot : pivot + 1], X)[0] - factor[:rank, pivot] @ factor[:rank]
             factor[rank] = column / np.sqrt(left[pivot])
             left -= factor[rank] ** 2

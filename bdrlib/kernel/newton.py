@@ -20,11 +20,12 @@ def descend(
     lengths = space.lengths[problem.rows]
     scale = p @ (np.abs(loss.slope(y, np.zeros_like(y))) * lengths)
     damping, c = (1.0, np.zeros(len(space.spans))) if c is None else (1e-9, c)
-    values = space.values(c)
+    values = space.values(c) if c.any() else np.zeros(len(space.lengths))
     objective = problem.objective(space, c, values[problem.rows])
     promised, nu, least, stalled = np.inf, 0.0, np.inf, 0
     # Many systems of a large, well-conditioned problem are cheaper solved than factorised.
-    iterative = len(c) >= 400 and not (problem.norm_bound or isinstance(loss, Squared))
+    iterative = len(c) >= 400 and not problem.norm_bound
+    last = problem.aim / 3 if isinstance(loss, Squared) else 0.0
     for steps_left in range(max_steps, -1, -1):
         f = values[problem.rows]
         slope, curvature = loss.slope(y, f), loss.curvature(y, f)
@@ -51,8 +52,7 @@ def descend(
                 step, guess = box_step(space, d, 2 * problem.lam, g, room, towards), None
             elif (
                 iterative
-                and isinstance(space, Gram)
-                and (found := space.iterate(d, 2 * problem.lam, g)) is not None
+                and (found := space.iterate(d, 2 * problem.lam, g, last)) is not None
                 and space.pair(g, found) > 0
             ):
                 step = -found

@@ -13,7 +13,16 @@ from scipy.linalg import blas, cho_solve, lapack, solve_triangular
 from scipy.sparse.linalg import LinearOperator, gmres
 from sklearn.utils.extmath import row_norms
 
-from bdrlib.algebra import Cholesky, Solve, plus_diagonal, submatrix, weighted_products
+from bdrlib.algebra import (
+    Cholesky,
+    Solve,
+    conjugate_gradients,
+    plus_diagonal,
+    squared,
+    submatrix,
+    upper_products,
+    weighted_products,
+)
 from bdrlib.kernel.functions import RKHSFunction
 from bdrlib.kernel.kernels import RANK_TOLERANCE, Kernel, embed
 from bdrlib.samples import Matrix, check_memory
@@ -62,6 +71,13 @@ class Space(ABC):
             last = self._factored = (d, mu, self._factor(d, mu))
         return last[2]
 
+    def iterate(self, d: np.ndarray, mu: float, g: np.ndarray, last: float) -> np.ndarray | None:
+        """``solver(d, mu)(g)`` roughly, or ``None`` once a factorisation would be cheaper.
+
+        If this is the ``last`` step, that is the share of ``g`` that may be left; otherwise 0.
+        """
+        return None
+
     @abstractmethod
     def _factor(self, d: np.ndarray, mu: float) -> Solve: ...
 
@@ -87,8 +103,9 @@ class Gram(Space):
     def _factor(self, d: np.ndarray, mu: float) -> Solve:
         return GramInverse(self.gram, d, mu)
 
-    def iterate(self, d: np.ndarray, mu: float, g: np.ndarray) -> np.ndarray | None:
-        """``solver(d, mu)(g)`` to two digits, or ``None`` once a factorisation would be cheaper."""
+    def iterate(self, d: np.ndarray, mu: float, g: np.ndarray, last: float) -> np.ndarray | None:
+        if last:
+            return None
         hessian = LinearOperator(
             self.gram.shape, lambda c: d * self.values(c) + mu * c, dtype=float
         )
@@ -129,7 +146,12 @@ class Features(Space):
     ) -> None:
         self.kernel, self.features, self.centres, self.basis = kernel, features, centres, basis
         self.lengths = row_norms(features)
-        self.spans = row_norms(features.T) / (np.linalg.norm(self.lengths) or 1)
+        heights = (
+            row_norms(features.T)
+            if isinstance(features, np.ndarray)
+            else np.sqrt(squared(features).sum(axis=0))
+        )
+        self.spans = heights / (np.linalg.norm(self.lengths) or 1)
 
     def values(self, c: np.ndarray) -> np.ndarray:
         return self.features @ c
@@ -150,6 +172,17 @@ class Features(Space):
 
     def _factor(self, d: np.ndarray, mu: float) -> Solve:
         return Cholesky(lambda: self.hessian(d, mu))
+
+    def iterate(self, d: np.ndarray, mu: float, g: np.ndarray, last: float) -> np.ndarray | None:
+        A, transposed = self.features, self.features.T
+        if isinstance(A, np.ndarray) or d.min() < 0 or not mu:
+            return None
+        # As many steps as forming and factorising the Hessian would cost.
+        steps = min(int(5 * A.nnz / len(d) + len(g) ** 3 / (300 * A.nnz + 1)), 5000)
+        scaling = 1 / (squared(transposed) @ d + mu)
+        return conjugate_gradients(
+            lambda c: transposed @ (d * (A @ c)) + mu * c, g, scaling, last or 1e-2, steps
+        )
 
 
 class Pivoted(Features):
@@ -184,6 +217,12 @@ class Dictionary(Features):
         hessian = mu * self.span.gram
         hessian += self.loss_hessian(d)
         return hessian
+
+    def upper_hessian(self, d: np.ndarray, mu: float) -> np.ndarray:
+        """The upper triangle alone, which is all that a factorisation reads."""
+        upper = upper_products(self.features, d)
+        blas.daxpy(self.span.gram.ravel(), upper.ravel(), a=mu)
+        return upper
 
     def spanned_by(self, chosen: np.ndarray) -> Features:
         """Orthonormal coordinates on the masked centres, far better conditioned than these."""
@@ -220,7 +259,6 @@ def basis_of(kernel: Kernel, points: Matrix, singular: bool) -> Features:
     """Orthonormal coordinates for the points' span. ``singular`` asks for none to spare."""
     count, width = points.shape
     if kernel.name == "linear" and width <= count:
-        check_memory(8 * width**2, f"A Hessian for {width} features", "Select fewer features.")
         axes = np.eye(width) if isinstance(points, np.ndarray) else sparse.eye_array(width).tocsr()
         if singular:
             factor, pivots = _pivoted_cholesky(weighted_products(points, np.ones(count)))

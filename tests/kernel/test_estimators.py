@@ -286,3 +286,16 @@ def test_a_gram_matrix_past_the_limit_is_refused_and_the_primal_is_not(monkeypat
     with pytest.raises(MemoryError, match="Nystroem"):
         KernelRegressor().fit(X, y)
     assert KernelRegressor("linear", loss="huber").fit(X, y).self_influence().shape == (2000,)
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber", "logistic"])
+def test_a_sparse_linear_fit_needs_no_hessian(loss, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((1500, 600), density=0.01, format="csr", random_state=rng)
+    y = np.sign(X @ rng.normal(size=600) + rng.normal(size=1500))
+    dense = estimator(loss, kernel="linear").fit(X.toarray(), y)
+    monkeypatch.setattr(samples, "MEMORY_LIMIT", 2**20)
+    model = estimator(loss, kernel="linear").fit(X, y)
+    assert_allclose(model.function_(X), dense.function_(X), atol=1e-8)
+    with pytest.raises(MemoryError, match="600 features"):
+        model.self_influence()
