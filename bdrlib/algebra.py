@@ -112,7 +112,8 @@ def upper_products(A: Matrix, weights: np.ndarray) -> np.ndarray:
     """``A.T @ diag(weights) @ A`` in the type of A. Only its upper triangle is sure to be set."""
     check_memory(8 * A.shape[1] ** 2, f"A Hessian for {A.shape[1]} features", "Select fewer.")
     if not isinstance(A, np.ndarray):
-        return (A.T @ _with_entries(A, A.data * np.repeat(weights, np.diff(A.indptr)))).toarray()
+        scaled = _with_entries(A, A.data * np.repeat(weights, np.diff(A.indptr)))
+        return (A.T @ scaled).toarray(order="F").T
     if (negative := weights < 0).any():
         return upper_products(A, weights * ~negative) - upper_products(A, -weights * negative)
     (n, d), syrk = A.shape, blas.get_blas_funcs("syrk", dtype=A.dtype)

@@ -31,26 +31,32 @@ class Design:
     def block(self, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> Matrix:
         """Part of the matrix and the intercept's column, dense unless that would be wasteful."""
         part = self.X if rows is None else self.X[rows]
-        if columns is not None and len(columns) < len(self.scale):
-            part = part[:, columns]
-        n, d = part.shape
+        columns = np.arange(len(self.scale)) if columns is None else columns
+        n, d, some = part.shape[0], len(columns), len(columns) < len(self.scale)
         _check_width(d)
         if isinstance(part, np.ndarray):
-            return np.hstack([part, np.full((n, 1), float(self.intercept))])
-        if _stays_sparse(part):  # sparse.hstack takes several times as long
-            ends = part.indptr[1:]
-            entries = np.insert(part.data, ends, self.intercept), np.insert(part.indices, ends, d)
-            starts = part.indptr + np.arange(n + 1, dtype=ends.dtype)
-            return sparse.csr_array((*entries, starts), (n, d + 1))
-        dense = sparse.csr_array((part.data, part.indices, part.indptr), (n, d + 1)).toarray()
-        dense[:, -1] = self.intercept
-        return dense
+            ones = np.full((n, 1), float(self.intercept))
+            return np.hstack([part[:, columns] if some else part, ones])
+        places = np.full(len(self.scale), d, dtype=part.indices.dtype)
+        places[columns] = np.arange(d)
+        places = places.take(part.indices)
+        if not _stays_sparse(np.count_nonzero(places < d), n * d):
+            # The columns left out pile up in the last one, which is quicker than removing them.
+            dense = sparse.csr_array((part.data, places, part.indptr), (n, d + 1)).toarray()
+            dense[:, -1] = self.intercept
+            return dense
+        part = part[:, columns] if some else part
+        ends = part.indptr[1:]  # sparse.hstack takes several times as long
+        entries = np.insert(part.data, ends, self.intercept), np.insert(part.indices, ends, d)
+        starts = part.indptr + np.arange(n + 1, dtype=ends.dtype)
+        return sparse.csr_array((*entries, starts), (n, d + 1))
 
     def tall_block(self, columns: np.ndarray) -> Matrix:
         """A :meth:`block` of every row. A sparse one is stored by column, and may be any width."""
         if isinstance(self.X, np.ndarray):
             return self.block(columns=columns)
-        if _stays_sparse(part := self._by_column[:, np.append(columns, len(self.scale))]):
+        part = self._by_column[:, np.append(columns, len(self.scale))]
+        if _stays_sparse(part.nnz, part.shape[0] * part.shape[1]):
             return part
         _check_width(len(columns))
         return part.toarray(order="C")
@@ -101,9 +107,8 @@ def _check_width(d: int) -> None:
     )
 
 
-def _stays_sparse(X: sparse.csr_array) -> bool:
-    size = X.shape[0] * X.shape[1]
-    return X.nnz < 0.03 * size or 32 * size > samples.MEMORY_LIMIT
+def _stays_sparse(entries: int | np.integer, size: int) -> bool:
+    return int(entries) < 0.03 * size or 32 * size > samples.MEMORY_LIMIT
 
 
 def compact(X: Matrix) -> Matrix:

@@ -106,8 +106,7 @@ class Standardised:
                 self.x_origin[far] = np.median(X[:, far].toarray(), axis=0)
                 X = X - sparse.csr_array(np.ones((n, 1))) @ sparse.csr_array(self.x_origin[None])
                 squares = weights @ squared(X)
-        tiny = np.flatnonzero(squares < 1e-280)
-        if not (squares < 1e280).all() or tiny.size and abs(X[:, tiny]).sum():
+        if not (squares < 1e280).all() or _has_entries(X, squares < 1e-280):
             raise ValueError("X has values too large or too small to square; rescale it.")
         # A column that is constant but for rounding would get a huge, meaningless coefficient.
         self.columns = np.flatnonzero(np.sqrt(squares) > 1e-13 * np.abs(self.x_origin))
@@ -138,6 +137,13 @@ class Standardised:
         w = np.zeros(len(self.x_origin))
         w[self.columns] = theta[:-1] * self.y_unit / self.x_unit
         return w, float(self.y_origin + theta[-1] * self.y_unit - self.x_origin @ w)
+
+
+def _has_entries(X: Matrix, columns: np.ndarray) -> bool:
+    """Whether the columns in the mask hold anything but zeros."""
+    if isinstance(X, np.ndarray):
+        return bool(X[:, columns].any())
+    return bool(columns.any() and X.data[columns.take(X.indices)].any())
 
 
 def constant_model(problem: Problem) -> tuple[np.ndarray, float]:
