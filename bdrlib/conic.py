@@ -12,21 +12,20 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
-# With its default steps Clarabel often stalls on KL balls.
-_SHORT_STEPS = {
-    "max_step_fraction": 0.9,
-    "min_switch_step_length": 1e-3,
-    "min_terminate_step_length": 1e-6,
-}
-_TOLERANCES = ("tol_gap_abs", "tol_gap_rel", "tol_feas")
+# With its default steps Clarabel often stalls on KL balls. The cautious settings take twice as many
+# steps as the quick ones, and stall on other problems.
+_QUICK = {"max_step_fraction": 0.9}
+_CAUTIOUS = _QUICK | {"min_switch_step_length": 1e-3, "min_terminate_step_length": 1e-6}
 _FAILURES = {"PrimalInfeasible": "infeasible", "DualInfeasible": "unbounded"}
 
 
 class Units(NamedTuple):
-    """The solver sees ``turn @ rows @ (b - A @ x)``, ``x / columns`` and ``cost * objective``."""
+    """The solver sees ``turn @ rows @ (b - A @ x)``, ``(x - origin) / columns``, and the
+    objective times ``cost``."""
 
     turn: sparse.csr_array  # multiplied into rows, it would round their small entries away
     rows: sparse.csr_array
+    origin: np.ndarray
     columns: np.ndarray
     cost: float
 
@@ -35,61 +34,96 @@ def solve(problem: cp.Problem) -> None:
     """Leave the solution in the problem's variables, or raise ``SolverError``."""
     data, chain, inverse = problem.get_problem_data(cp.CLARABEL, solver_opts={})
 
-    def attempt(units: Units, tolerance: float) -> Any:
-        turn, rows, columns = units.turn, units.rows, sparse.diags_array(units.columns)
-        scaled = data | {"A": (turn @ (rows @ data["A"]) @ columns).tocsc()}
-        scaled["b"] = turn @ (rows @ data["b"])
-        scaled["c"] = units.cost * units.columns * data["c"]
-        if "P" in data:
-            scaled["P"] = units.cost * (columns @ data["P"] @ columns)
-        options = _SHORT_STEPS | dict.fromkeys(_TOLERANCES, tolerance)
-        return chain.solve_via_data(problem, scaled, solver_opts=options)
+    def attempt(settings: dict[str, Any], units: Units | None = None) -> SimpleNamespace:
+        seen = data if units is None else _rescaled(data, units)
+        raw = chain.solve_via_data(problem, seen, solver_opts=dict(settings))
+        x, z, s, status = np.array(raw.x), np.array(raw.z), np.array(raw.s), str(raw.status)
+        if status == "AlmostSolved" and units is not None and units.origin.any():
+            status = "Solved"  # a correction needs few digits, and is kept only if it helps
+        error = _error(seen, x, z, s) if status == "Solved" else np.inf
+        if units is not None:
+            x, z = units.origin + units.columns * x, units.rows.T @ (units.turn @ z) / units.cost
+            error /= units.cost
+        value = x @ (data["c"] + _gradient(data, x)) / 2
+        effort = {"solve_time": raw.solve_time, "iterations": raw.iterations}
+        return SimpleNamespace(x=x, z=z, obj_val=value, error=error, status=status, **effort)
 
-    def accept(units: Units, found: Any) -> None:
-        solution = SimpleNamespace(
-            status=found.status,
-            solve_time=found.solve_time,
-            iterations=found.iterations,
-            x=units.columns * found.x,
-            z=units.rows.T @ (units.turn @ np.array(found.z)) / units.cost,
-            obj_val=found.obj_val / units.cost,
-        )
-        problem.unpack_results(solution, chain, inverse)
+    def resolved(found: SimpleNamespace) -> bool:
+        return found.error < 1e-5 * abs(found.obj_val)
 
-    balanced = _balanced_units(data)
-    identity = sparse.eye_array(len(data["b"]), format="csr")
-    given = Units(identity, identity, np.ones(len(data["c"])), 1.0)
-    ordinary = np.abs(np.log10(np.append(balanced.columns, balanced.cost))).max() < 4
-    tiny, status = [], ""
-    for units in (given, balanced) if ordinary else (balanced, given):
-        found, tolerance = attempt(units, 1e-8), 1e-8
-        status = str(found.status) if units is balanced else status
-        if str(found.status) != "Solved":
-            continue
-        # Clarabel's tolerances are absolute below 1, so a small optimum needs a second pass.
-        if abs(found.obj_val) < 1e-3:
-            finer = max(1e-5 * abs(found.obj_val), 1e-13)
-            if str((again := attempt(units, finer)).status) == "Solved":
-                found, tolerance = again, finer
-        if tolerance <= 2e-5 * abs(found.obj_val):
-            return accept(units, found)
-        tiny.append((tolerance / units.cost, units, found))
+    found = []
+    if _looks_ordinary(data):
+        # Refining each step takes a third of the time, and only these cones need it.
+        refine = bool(data["dims"].soc or data["dims"].psd)
+        found.append(attempt(_QUICK | {"iterative_refinement_enable": refine}))
+        if resolved(found[0]):
+            return problem.unpack_results(found[0], chain, inverse)
+    units = _balanced_units(data, np.zeros(len(data["c"])))
+    found.append(balanced := attempt(_CAUTIOUS, units))
+    if balanced.error == np.inf:
+        found.append(attempt(_CAUTIOUS))
+    best = min(found, key=lambda each: each.error)
+    # Clarabel's tolerances are relative to the data, which may dwarf the optimum. Seen from the
+    # last solution, the data has no offset left.
+    for _ in range(3):
+        if resolved(best) or best.error == np.inf:
+            break
+        if not (again := attempt(_CAUTIOUS, _balanced_units(data, best.x))).error < best.error:
+            break
+        best = again
     # An optimum that stays too small to resolve is zero only if the data itself is not tiny.
-    if status != "Solved" and not (ordinary and tiny):
-        report = _FAILURES.get(status.removeprefix("Almost"), status)
+    ordinary = np.abs(np.log10(np.append(units.columns, units.cost))).max() < 4
+    if not (resolved(best) or (best if ordinary else balanced).error < np.inf):
+        report = _FAILURES.get(balanced.status.removeprefix("Almost"), balanced.status)
         raise cp.SolverError(f"No optimum was found: the solver reports {report!r}.")
-    return accept(*min(tiny, key=lambda entry: entry[0])[1:])
+    return problem.unpack_results(best, chain, inverse)
 
 
-def _balanced_units(data: dict[str, Any]) -> Units:
+def _gradient(data: dict[str, Any], x: np.ndarray) -> np.ndarray:
+    return data["c"] + data["P"] @ x if "P" in data else data["c"]
+
+
+def _error(data: dict[str, Any], x: np.ndarray, z: np.ndarray, s: np.ndarray) -> float:
+    """How far the gap and the residuals can move the optimum, to first order, in any units."""
+    active = z != 0  # a bound may be infinite
+    primal = (data["A"] @ x + s - data["b"])[active]
+    dual = data["A"].T @ z + _gradient(data, x)
+    return abs(s @ z) + np.abs(z[active]) @ np.abs(primal) + np.abs(x) @ np.abs(dual)
+
+
+def _looks_ordinary(data: dict[str, Any]) -> bool:
+    """Whether the typical entry of every row and column is within four digits of 1."""
+    groups = [(np.zeros(len(data[name]), int), data[name]) for name in "bc"]
+    for matrix in (data[name].tocoo() for name in "AP" if name in data):
+        groups += [(matrix.row, matrix.data), (matrix.col, matrix.data)]
+    for group, entries in groups:
+        used = (entries != 0) & np.isfinite(entries)
+        digits = np.bincount(group[used], np.log10(np.abs(entries[used])))
+        if (np.abs(digits) > 4 * np.bincount(group[used])).any():
+            return False
+    return True
+
+
+def _rescaled(data: dict[str, Any], units: Units) -> dict[str, Any]:
+    columns, turned = sparse.diags_array(units.columns), units.rows @ data["A"]
+    scaled = data | {"A": (units.turn @ turned @ columns).tocsc()}
+    scaled["b"] = units.turn @ (units.rows @ data["b"] - turned @ units.origin)
+    scaled["c"] = units.cost * units.columns * _gradient(data, units.origin)
+    if "P" in data:
+        scaled["P"] = units.cost * (columns @ data["P"] @ columns)
+    return scaled
+
+
+def _balanced_units(data: dict[str, Any], origin: np.ndarray) -> Units:
     """The units that minimise the sum of the squared logarithms of the problem's numbers.
 
     The problem in these units is the same whichever units it came in.
     """
     turn, row_logs = _cone_symmetries(data["dims"], len(data["b"]))
     n, free = len(data["c"]), row_logs.shape[1]
-    constraints = (turn @ sparse.hstack([data["A"], data["b"][:, None]])).tocoo()
-    costs = sparse.hstack([data.get("P", sparse.coo_array((n, n))), data["c"][:, None]]).tocoo()
+    turned, slope = turn @ data["A"], _gradient(data, origin)
+    constraints = sparse.hstack([turned, (turn @ data["b"] - turned @ origin)[:, None]]).tocoo()
+    costs = sparse.hstack([data.get("P", sparse.coo_array((n, n))), slope[:, None]]).tocoo()
     # The unknown logarithms are the cones', the variables', then the objective's.
     unknown = sparse.eye_array(free + n + 1, format="csr")
     rows, cost = row_logs @ unknown[:free], unknown[[-1]]
@@ -108,7 +142,7 @@ def _balanced_units(data: dict[str, Any]) -> Units:
     fitted = lsqr(effects @ sparse.diags_array(scale), -np.log(entries[used]), iter_lim=500)[0]
     logs = scale * fitted
     stretch = sparse.diags_array(np.exp(rows @ logs))
-    return Units(turn, stretch @ turn, np.exp(logs[free:-1]), float(np.exp(logs[-1])))
+    return Units(turn, stretch @ turn, origin, np.exp(logs[free:-1]), float(np.exp(logs[-1])))
 
 
 def _cone_symmetries(dims: Any, m: int) -> tuple[sparse.csr_array, sparse.csr_array]:

@@ -23,8 +23,9 @@ Formulation = tuple[cp.Expression, list[cp.Constraint]]
 def minimise(objective: cp.Expression, constraints: Sequence[cp.Constraint] = ()) -> float:
     """Return the minimum and leave the solution in the variables, or raise ``SolverError``.
 
-    This calls Clarabel, and rescales a problem whose numbers are far from 1. The value is accurate
-    to about 1e-5 of itself or 1e-8 of the size that the data gives the losses, whichever is larger.
+    This calls Clarabel, estimates the error from the residuals, and rescales and recentres the
+    problem where that is needed. The value is accurate to about 1e-5 of itself; one that is too
+    near zero for that, to 1e-8 of the size that the data gives the losses.
 
     Examples
     --------
@@ -101,12 +102,12 @@ def _divergence_dual(h: cp.Variable, p: np.ndarray, ball: DivergenceBall) -> For
     if ball.divergence(farthest, p) <= radius:
         return level, [h <= level]
     price = cp.Variable(nonneg=True)
-    excess = [z >= 0, z >= h - level]
+    prices, excess = price * np.ones(len(p)), [z >= 0, z >= h - level]
     match ball:
         case KL():
-            return level + radius * price, [h + cp.rel_entr(price, z) <= level, p @ z <= price]
+            return level + radius * price, [cp.ExpCone(h - level, prices, z), p @ z <= price]
         case ReverseKL():
-            return level + (radius - 1) * price + p @ cp.rel_entr(price, z), [z <= level - h]
+            return level + (radius - 1) * price + p @ z, [cp.ExpCone(-z, prices, level - h)]
         case ChiSquare():
             return level + cp.norm(cp.multiply(np.sqrt((1 + radius) * p), z)), excess
         case TotalVariation():

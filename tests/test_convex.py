@@ -101,6 +101,32 @@ def test_units_only_rescale_a_quadratic_problem(model, ball, unit):
     assert decision == pytest.approx(expected[1], abs=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_offsets_and_the_units_of_features_leave_a_regression_as_it_is(seed):
+    rng, ball = np.random.default_rng(seed), DIVERGENCES[seed % 5](0.1)
+    X, loss = rng.normal(size=(30, 3)), [cp.square, cp.abs, cp.huber][seed % 3]
+    y = X @ [1, 2, 3] + rng.normal(size=30)
+
+    def optimum(X, y):
+        losses = loss(X @ cp.Variable(3) + cp.Variable() - y)
+        value = minimise(*divergence_objective(losses, ball, beta=1))
+        assert value == pytest.approx(ball.worst_case_weights(losses.value) @ losses.value, 2e-5)
+        return value
+
+    expected = pytest.approx(optimum(X, y), rel=2e-5)
+    assert optimum(X, y + 10 ** rng.uniform(3, 9)) == expected
+    assert optimum(X * 10 ** rng.uniform(-9, 9, 3), y) == expected
+
+
+@pytest.mark.parametrize("unit", [1e-7, 1, 1e7])
+def test_infinite_bounds_matrix_cones_and_no_constraints(unit):
+    w, S = cp.Variable(2), cp.Variable((2, 2), PSD=True)
+    bounded = minimise(cp.norm1(w - 3 * unit), [w <= np.array([unit, np.inf])])
+    assert bounded / unit == pytest.approx(2, rel=1e-5)
+    assert minimise(cp.trace(S), [S[0, 1] == unit]) / unit == pytest.approx(2, rel=1e-5)
+    assert minimise(cp.sum_squares(w) - unit * cp.sum(w)) / unit**2 == pytest.approx(-0.5)
+
+
 def test_multipliers_come_back_in_the_callers_units():
     w = cp.Variable()
     limit = w <= 1e-7
