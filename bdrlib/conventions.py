@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
-from scipy.special import expit, log_expit, softmax
+from scipy.special import log_expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
@@ -70,7 +70,12 @@ class OneAgainstTheRest(ClassifierMixin):
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The probability of each class, under the logistic loss."""
         scores = self.decision_function(X)
-        return expit(np.c_[-scores, scores]) if scores.ndim == 1 else softmax(log_expit(scores), 1)
+        if scores.ndim > 1:
+            return softmax(log_expit(scores), 1)
+        # One exponential serves both classes, and keeps the digits of the rarer one.
+        with np.errstate(over="ignore", divide="ignore"):
+            odds = np.exp(scores)
+            return 1 / (1 + np.stack([odds, 1 / odds], axis=1))
 
     def _targets(self, y: np.ndarray) -> list[np.ndarray]:
         members = np.array([y == label for label in self.classes_])

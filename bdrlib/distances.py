@@ -128,7 +128,8 @@ def transport(cost: ArrayLike, a_weight: Weights = None, b_weight: Weights = Non
     if not matrix.min() >= 0:
         raise ValueError("cost must be non-negative and not NaN.")
     p, q = check_weights(a_weight, matrix.shape[0]), check_weights(b_weight, matrix.shape[1])
-    return _transport(matrix[np.ix_(p > 0, q > 0)], p[p > 0], q[q > 0])
+    kept = matrix if p.all() and q.all() else matrix[np.ix_(p > 0, q > 0)]
+    return _transport(kept, p[p > 0], q[q > 0])
 
 
 def _transport(cost: np.ndarray, p: np.ndarray, q: np.ndarray) -> float:
@@ -145,9 +146,7 @@ def _transport(cost: np.ndarray, p: np.ndarray, q: np.ndarray) -> float:
     while True:
         reduced = np.minimum(cost, cap)
         reduced /= cap
-        # Shifting columns and rows changes no plan's rank, and saves the solver some pivots.
-        reduced -= p @ reduced
-        reduced -= reduced.min(axis=1, keepdims=True)
+        _shift(reduced, p, q)
         rows, columns, mass, dual = _simplex(reduced, p, q)
         paid = cost[rows, columns]
         value = float(mass @ paid)
@@ -165,6 +164,22 @@ def _transport(cost: np.ndarray, p: np.ndarray, q: np.ndarray) -> float:
     return value
 
 
+def _shift(cost: np.ndarray, p: np.ndarray, q: np.ndarray) -> None:
+    """Subtract Sinkhorn's estimate of the duals: no plan's rank changes, and pivots are saved."""
+    cost -= p @ cost
+    cost -= cost.min(axis=1, keepdims=True)
+    heat = 0.05 * cost.mean() + 1e-30
+    kernel = np.multiply(cost, -1 / heat, dtype=np.float32)
+    # The floors and the normalisation keep every number within the range of float32.
+    np.exp(np.maximum(kernel, -30, out=kernel), out=kernel)
+    p, q, scaling = (x.astype(np.float32) + 1e-9 for x in (p, q, q))
+    for _ in range(15):
+        scaling = q / (p / (kernel @ scaling) @ kernel)
+        scaling /= scaling.max()
+    cost -= heat * np.log(scaling)
+    cost -= cost.min(axis=1, keepdims=True)
+
+
 def _stranded(barred: np.ndarray, p: np.ndarray, q: np.ndarray) -> float:
     """The least mass that must take a barred route."""
     rows, columns, mass, _ = _simplex(barred, p, q)
@@ -172,7 +187,7 @@ def _stranded(barred: np.ndarray, p: np.ndarray, q: np.ndarray) -> float:
 
 
 def _simplex(cost: np.ndarray, p: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, ...]:
-    """An optimal plan for costs up to 2, as rows, columns and masses, and the dual of the rows."""
+    """An optimal plan for costs of order 1, as rows, columns and masses, and the rows' dual."""
     import ot  # Slow to import, and not needed on the line.
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -201,8 +216,8 @@ class _Pool:
         if self.functions and norm != 2:
             raise ValueError("Functions are compared in their RKHS norm; leave norm at 2.")
         p, q = check_weights(a_weight, len(a)), check_weights(b_weight, len(b))
-        self.presorted = self.on_line and a_weight is None and b_weight is None
-        self.points = np.concatenate([np.sort(x, axis=0) if self.presorted else x for x in (a, b)])
+        self.weighted, self.split = a_weight is not None or b_weight is not None, len(a)
+        self.points = np.concatenate([a, b])
         self.p = np.concatenate([p / p.sum(), np.zeros(len(b))])
         self.q = np.concatenate([np.zeros(len(a)), q / q.sum()])
 
@@ -233,9 +248,11 @@ class _Pool:
         return _finite(np.multiply(distance, unit, out=distance))
 
     def kantorovich(self) -> float:
+        if self.on_line and not self.weighted:
+            samples = np.split(self.points[:, 0], [self.split])
+            return _area_between_quantiles(*sorted(samples, key=len))
         if self.on_line:
-            # A stable sort merges two sorted runs in one pass.
-            order = np.argsort(self.points[:, 0], kind="stable" if self.presorted else None)
+            order = np.argsort(self.points[:, 0])
             return _area_between_cdfs(self.points[:, 0][order], (self.p - self.q)[order])
         self.merge()
         return self.move_excess(self.distances)
@@ -248,6 +265,15 @@ class _Pool:
             return 0.0
         value = _transport(metric(rows, columns), excess[rows], -excess[columns])
         return float(excess[rows].sum() * value)
+
+
+def _area_between_quantiles(few: np.ndarray, many: np.ndarray) -> float:
+    """With equal weights, each of the many points sends its mass to two neighbours at most."""
+    few, many, m, n = np.sort(few), np.sort(many), len(few), len(many)
+    first, filled = np.divmod(np.arange(0, m * n, m), n)
+    spilt = np.maximum(filled + (m - n), 0) / m
+    further = np.abs(many - few.take(first + 1, mode="clip"))
+    return float((1 - spilt) @ np.abs(many - few[first]) + spilt @ further) / n
 
 
 def _area_between_cdfs(points: np.ndarray, signed: np.ndarray) -> float:

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.special import expit
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -109,3 +110,11 @@ def test_distances_and_balls_refuse_the_same_input():
 def test_a_worst_case_for_an_unknown_label_is_refused():
     with pytest.raises(ValueError, match="label must be one of"):
         BDRClassifier().fit(X, y).worst_case(X, y, label=7)
+
+
+@pytest.mark.filterwarnings("error")
+def test_probabilities_keep_their_digits_however_large_the_scores():
+    model = BDRClassifier("logistic").fit(X, y)
+    far = X * np.geomspace(0.01, 1e5, len(X))[:, None]
+    scores = model.decision_function(far)
+    assert_allclose(model.predict_proba(far), expit(np.c_[-scores, scores]), 1e-14, 1e-300)

@@ -75,6 +75,21 @@ def test_kantorovich_matches_scipy_on_a_long_line():
     assert kantorovich(a, b) == pytest.approx(wasserstein_distance(a, b), rel=1e-10)
 
 
+def test_equal_weights_on_the_line_match_scipy_for_every_pair_of_sizes():
+    rng = np.random.default_rng(0)
+    for n, m in np.ndindex(9, 9):
+        a, b = rng.normal(size=n + 1).round(1), rng.standard_cauchy(m + 1).round(1)
+        assert kantorovich(a, b) == pytest.approx(wasserstein_distance(a, b), rel=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_transport_with_uneven_weights_and_costs_matches_the_linear_programme(seed):
+    rng = np.random.default_rng(seed)
+    cost = rng.lognormal(0, seed / 2, (25, 20)) * (rng.random((25, 20)) > 0.05)
+    p, q = rng.dirichlet(np.full(25, 0.5)), rng.dirichlet(np.full(20, 0.5))
+    assert transport(cost, p, q) == pytest.approx(transport_lp(cost, p, q), rel=1e-7)
+
+
 @pytest.mark.parametrize("d", [1, 2])
 @pytest.mark.parametrize("scale", [0.05, 0.4, 3])
 def test_prokhorov_matches_its_definition(d, scale):
