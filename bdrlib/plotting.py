@@ -149,7 +149,11 @@ def table(data: Any, digits: int = 3, index: bool | None = None) -> None:
     frame = pd.DataFrame(data).astype(object).map(as_text)
     if index is None:
         index = frame.index.name is not None or not frame.index.equals(pd.RangeIndex(len(frame)))
-    page = frame.to_html(index=index, border=0, classes="tex2jax_ignore mathjax_ignore")
+    shown = frame
+    if index and frame.index.name is not None and frame.columns.names == [None]:
+        # pandas would give the name of the row labels a header row of its own.
+        shown = frame.rename_axis(index=None, columns=frame.index.name)
+    page = shown.to_html(index=index, border=0, classes="tex2jax_ignore mathjax_ignore")
     display(
         {"text/html": page, "text/plain": frame.to_csv(index=index, lineterminator="\n")}, raw=True
     )

@@ -19,6 +19,7 @@ PAGES = sorted((ROOT / "book").glob("*.md"))
 CHAPTERS = [page for page in PAGES if "\n```{code-cell}" in page.read_text("utf-8")]
 each_chapter = pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: path.stem)
 ADDRESS = "https://github.com/owner/name"
+TITLE = '# @title Solution { display-mode: "form" }'
 
 
 def stored_cells(chapter, kind=None):
@@ -75,6 +76,14 @@ def test_every_figure_has_alt_text_and_a_caption(chapter):
                 assert following and following.source.startswith("**Figure.**"), cell.source
 
 
+@each_chapter
+def test_a_solution_has_one_title_line_with_nothing_else_on_it(chapter):
+    """The book drops title lines, and with them any words that share one."""
+    for cell in stored_cells(chapter, "code"):
+        titles = [line for line in cell.source.splitlines() if "@title" in line]
+        assert titles == [TITLE] * ("hide-cell" in cell.metadata.get("tags", []))
+
+
 def test_every_notebook_starts_with_the_same_install_cell():
     (install,) = {stored_cells(chapter, "code")[0].source for chapter in CHAPTERS}
     address = yaml.safe_load((ROOT / "_config.yml").read_text("utf-8"))["repository"]["url"]
@@ -121,6 +130,19 @@ def test_outputs_are_not_kept_for_code_that_changed(copy):
     with (copy / "book" / "index.md").open("a", encoding="utf-8") as chapter:
         chapter.write("\n```{code-cell} ipython3\nprint(1)\n```\n")
     assert "has changed" in python("tools/notebooks.py", "--no-run", cwd=copy).stderr
+
+
+def test_a_title_that_was_rewrapped_into_a_comment_is_taken_out_of_it(copy):
+    chapter = copy / "book" / "index.md"
+    openings = ["#", f"{TITLE}\n#", TITLE, f"{TITLE}\n{TITLE}"]
+    cells = "".join(
+        f"\n```{{code-cell}} ipython3\n:tags: [hide-cell]\n\n{opening} Because.\npass\n```\n"
+        for opening in openings
+    )
+    chapter.write_text(f"# Title\n{cells}", "utf-8")
+    assert python("tools/notebooks.py", cwd=copy).returncode == 0
+    solutions = [cell.source for cell in stored_cells(chapter, "code")[1:]]
+    assert solutions == [f"{TITLE}\n# Because.\npass"] * len(openings)
 
 
 def write_wheel(folder, name, version, requires=""):

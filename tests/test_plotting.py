@@ -83,4 +83,4 @@ def test_a_table_shows_row_labels_that_mean_something(shown):
     plotting.table(pd.Series({MARKUP: 0.25}, name="cost"), digits=2)
     plotting.table(pd.DataFrame({"cost": [1]}).rename_axis("repeat"))
     assert cells(shown[0]) == [["", "cost"], [MARKUP, "0.25"]]
-    assert cells(shown[1])[-1] == ["0", "1"]
+    assert cells(shown[1]) == [["repeat", "cost"], ["0", "1"]]

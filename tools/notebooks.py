@@ -74,6 +74,13 @@ def chapters(root: Path = ROOT) -> list[Path]:
     return [page for page in pages if "\n```{code-cell}" in page.read_text("utf-8")]
 
 
+def titled(solution: str) -> str:
+    """A solution under one title line, even if rewrapping has joined that line to a comment."""
+    title = re.escape(SOLUTION_TITLE.strip())
+    body = re.sub(rf"(?m)^{title}(\n|(?= ))", lambda found: "" if found[1] else "#", solution)
+    return SOLUTION_TITLE + body
+
+
 def tidy(chapter: Path) -> NotebookNode:
     """Rewrite the MyST file in its standard form, and return it as a notebook."""
     notebook = jupytext.read(chapter, fmt="md:myst")
@@ -94,7 +101,7 @@ def tidy(chapter: Path) -> NotebookNode:
         if cell.cell_type == "markdown":
             cell.source = re.sub(r"(?m)^(\([\w-]+\)=)$", r"<!-- \1 -->", cell.source)
         elif "hide-cell" in cell.metadata.get("tags", []):
-            cell.source = SOLUTION_TITLE + cell.source.removeprefix(SOLUTION_TITLE)
+            cell.source = titled(cell.source)
     ruff = [
         sys.executable,
         "-m",

@@ -8,6 +8,8 @@ from .deep_findings import SETTING, methods
 from .protocol import Experiment
 from .verdicts import interval
 
+NORM_NAMES = {"2": "2-norm", "inf": "∞-norm"}
+
 
 def coverage(experiment: Experiment) -> pd.DataFrame:
     """How much of each scale is recorded, and the command that runs the rest."""
@@ -36,22 +38,27 @@ def reading(runs: pd.DataFrame, score: str = "clean") -> str:
 
 
 def draw_by_beta(panels: dict[str, pd.DataFrame]) -> None:
-    """Accuracy against β, clean and under attack: a dot a seed, and a line through the means."""
+    """Accuracy against β, clean and under attack: a dot a seed, and a line through the means.
+
+    Panels that have no trials are named in a line of text instead.
+    """
     import matplotlib.pyplot as plt
 
+    missing = "; ".join(title for title, runs in panels.items() if runs.empty)
+    panels = {title: runs for title, runs in panels.items() if len(runs)}
+    if not panels:
+        plt.figure(figsize=(7.4, 0.5)).text(0.5, 0.4, f"Not run: {missing}", ha="center")
+        return
     width, height = min(7.4, 1.5 + 3 * len(panels)), 3.0
-    _, axes = plt.subplots(1, len(panels), figsize=(width, height), squeeze=False)
+    figure, axes = plt.subplots(1, len(panels), figsize=(width, height), squeeze=False)
+    if missing:
+        figure.supxlabel(f"Not run: {missing}", fontsize="medium")
     for ax, (title, runs) in zip(axes[0], panels.items(), strict=True):
         ax.set(title=title, xlabel=r"$\beta$ (0 is SAA, 1 is DRO)")
-        if runs.empty:
-            ax.text(0.5, 0.5, "not run", ha="center", transform=ax.transAxes)
-            ax.set(xticks=[], yticks=[])
-            continue
         betas, position = np.unique(runs.beta, return_inverse=True)
         for score, style in (("clean", "C0o-"), ("under attack", "C1s--")):
             ax.plot(position, runs[score], style[:3], markersize=3, alpha=0.4)
             ax.plot(runs.groupby("beta")[score].mean().to_numpy(), style, label=score)
         ax.set_xticks(range(len(betas)), [f"{beta:g}" for beta in betas], fontsize="small")
-        if not ax.figure.legends:
-            ax.figure.legend(loc="outside upper center", ncols=2)
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=2)
     axes[0, 0].set_ylabel("test accuracy (%)")
