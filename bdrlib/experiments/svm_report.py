@@ -111,14 +111,14 @@ def fit_times(results: Results) -> pd.DataFrame:
     return means.unstack(sort=False).reindex(columns=["BDR", "DRO", "SAA"])
 
 
-def _finding(item: str, label: str, accuracy: pd.DataFrame) -> Finding:
+def _finding(item: str, label: str, accuracy: pd.DataFrame, digits: bool) -> Finding:
     if accuracy.empty:
         return Finding(item, label, {"BDR beats SAA and DRO": None})
     measured = (
-        "In the box plot BDR (β = 0.3) gains {BDR − DRO} points over DRO and {BDR − SAA} over "
-        "SAA. DRO peaks at ε = {DRO's best ε}."
+        "BDR − DRO: {BDR − DRO} points. BDR − SAA: {BDR − SAA} points. "
+        "DRO peaks at ε = {DRO's best ε}."
     ).format_map(box_summary(accuracy))
-    checks = claims(accuracy, digits=label.startswith("svm-mnist"))
+    checks = claims(accuracy, digits)
     return Finding(item, label, checks, measured, f"{len(accuracy)} of the paper's 100 trials")
 
 
@@ -126,11 +126,15 @@ def findings() -> list[Finding]:
     """The scorecard's rows for Figs. 2 and 5 to 13 and Table V, from the recorded trials."""
     rows, on_digits, on_uci = [], recorded(svm.MNIST), recorded(svm.UCI)
     for name, figure in FIGURES.items():
-        page, results = ("svm-mnist", on_digits) if name in svm.DIGIT_PAIRS else ("svm-uci", on_uci)
+        digits = name in svm.DIGIT_PAIRS
+        page, results = ("svm-mnist", on_digits) if digits else ("svm-uci", on_uci)
         accuracy = accuracies(results, dataset=name)
-        rows.append(_finding(f"Fig. {figure} ({name})", f"{page}#bdr-fig-{figure}", accuracy))
+        item, label = f"Fig. {figure} ({name})", f"{page}#bdr-fig-{figure}"
+        rows.append(_finding(item, label, accuracy, digits))
     raw = accuracies(recorded(svm.REGIMES), size=svm.ALL_4V9, white=255)
-    rows.insert(1, _finding("Fig. 2 (4v9, raw pixels)", "svm-mnist#svm-pixel-scale", raw))
+    rows.insert(
+        1, _finding("Fig. 2 (4v9, raw pixels)", "svm-mnist#svm-pixel-scale", raw, digits=True)
+    )
     timed = recorded(svm.TIMES)
     times = fit_times(timed)
     ratios = times.BDR / times.DRO
@@ -145,32 +149,38 @@ def findings() -> list[Finding]:
 
 
 def draw(accuracy: pd.DataFrame, title: str) -> None:
-    """The paper's figure: accuracy against the radius and label cost, and the box plot."""
+    """The paper's figure: accuracy against the radius, a panel per label cost, and the box plot."""
     import matplotlib.pyplot as plt
 
     from bdrlib.plotting import COLOURS
 
-    figure, (left, right) = plt.subplots(1, 2, figsize=(7.4, 3.9), width_ratios=(3, 2))
-    figure.suptitle(f"{title}: {len(accuracy)} of the paper's 100 trials", fontsize=10)
     if accuracy.empty:
-        figure.clear()
-        figure.set_figheight(0.6)
-        figure.text(0.5, 0.5, f"{title}: not run", horizontalalignment="center")
+        plt.figure(figsize=(7.4, 0.6)).text(0.5, 0.5, f"{title}: not run", ha="center")
         return
-    left.set(xscale="log", xlabel="radius ε", ylabel="mean test accuracy (%)")
-    right.set(xlabel="at ε = 0.05 and κ = 0.25", ylabel="test accuracy (%)")
-    scores = box(accuracy)
-    styles = dict(zip(svm.LABEL_COSTS, (":", "-", "--", "-."), strict=True))
-    for cost in accuracy["DRO"].columns.unique("label_cost"):
-        for method, beta in (("BDR", 0.3), ("DRO", 1)):
-            mean, label = curve(accuracy, beta, cost).mean(), f"{method}, κ = {cost}"
-            left.plot(mean, styles[cost], color=COLOURS[method], linewidth=1.3, label=label)
-    left.axhline(scores.SAA.mean(), color=COLOURS["SAA"], linewidth=1.3, label="SAA")
-    # Reaching down to chance would flatten the part of the curves that matters.
-    floor = min(scores.SAA.mean(), scores["BDR 0.3"].mean()) - 3
-    left.set_ylim(max(floor, left.get_ylim()[0]), accuracy.mean().max() + 0.3)
-    figure.legend(loc="outside lower center", ncols=5, fontsize=8)
-    names = [name.replace(" ", "\n") for name in scores]
-    boxes = right.boxplot(scores, tick_labels=names, patch_artist=True, medianprops={"color": "k"})
+    costs, scores = accuracy["DRO"].columns.unique("label_cost"), box(accuracy)
+    rows = 2 if len(costs) == 4 else 1
+    figure = plt.figure(figsize=(7.4, 2 + 1.2 * rows), layout="constrained")
+    figure.suptitle(f"{title}: {len(accuracy)} trial{'s' * (len(accuracy) > 1)}", fontsize=10)
+    grid = figure.add_gridspec(1, 2, width_ratios=(2, 1.05))
+    left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+
+    axes = left.subplots(rows, len(costs) // rows, sharex=True, sharey=True, squeeze=False)
+    for ax, cost in zip(axes.flat, costs, strict=True):
+        ax.axhline(scores.SAA.mean(), color=COLOURS["SAA"], linewidth=1.2, label="SAA")
+        ax.plot(curve(accuracy, 0.3, cost).mean(), color=COLOURS["BDR"], label="BDR, β = 0.3")
+        ax.plot(curve(accuracy, 1, cost).mean(), "--", color=COLOURS["DRO"], label="DRO")
+        ax.set(xscale="log", title=f"κ = {cost}", xlabel="radius ε")
+        ax.label_outer()
+    # Following DRO down to chance would flatten the part of the curves that matters.
+    floor = min(scores.SAA.mean() - 3, accuracy["BDR", 0.3].mean().min() - 0.5)
+    ax.set_ylim(max(floor, ax.get_ylim()[0]), accuracy.mean().max() + 0.3)
+    left.supylabel("mean test accuracy (%)", fontsize=10)
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+
+    ax, names = right.subplots(), [name.replace(" ", "\n") for name in scores]
+    boxes = ax.boxplot(scores, tick_labels=names, patch_artist=True, medianprops={"color": "k"})
+    plt.setp(boxes["fliers"], markersize=3)
     for patch, name in zip(boxes["boxes"], names, strict=True):
         patch.set_facecolor(COLOURS[name[:3]])
+    ax.set(title="ε = 0.05, κ = 0.25", ylabel="test accuracy (%)", xlabel="method and β")
+    ax.tick_params("x", labelsize=8)
