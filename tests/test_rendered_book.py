@@ -122,6 +122,12 @@ def test_internal_links_lead_somewhere(name):
             assert not url.fragment or parsed(target).find(id=unquote(url.fragment)), link
 
 
+@each_page
+def test_no_line_can_start_with_the_punctuation_after_a_formula(name):
+    formulae = parsed(SITE / "book" / f"{name}.html").select("article p > span.math")
+    assert not [each for each in formulae if str(each.next_sibling).startswith((".", ","))]
+
+
 def test_every_chapter_offers_its_own_notebook():
     for notebook in ROOT.glob("book/*.ipynb"):
         link = parsed(SITE / "book" / f"{notebook.stem}.html").select_one(".notebook-links a")

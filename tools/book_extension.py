@@ -125,6 +125,16 @@ def name_solutions(app: Sphinx, doctree: nodes.document) -> None:
             cell["prompt_show"], cell["prompt_hide"] = "Show the code", "Hide the code"
 
 
+def hold_punctuation(app: Sphinx, doctree: nodes.document) -> None:
+    """Browsers would break a line between a formula and the comma after it."""
+    for formula in list(doctree.findall(nodes.math)):
+        parent, place = formula.parent, formula.parent.index(formula)
+        after = formula.next_node(descend=False, siblings=True)
+        if isinstance(after, nodes.Text) and (marks := re.match(r"[.,;:?)]+", after)):
+            held = nodes.inline("", "", formula, nodes.Text(marks[0]), classes=["unbroken"])
+            parent[place : place + 2] = [held, nodes.Text(after[marks.end() :])]
+
+
 def skip_boilerplate(app: Sphinx, what: str, name: str, member: object, *_: object) -> bool | None:
     """Keep out of the API what scikit-learn, PyTorch and named tuples write by themselves."""
     borrowed = (getattr(member, "__module__", None) or "").startswith("sklearn.")
@@ -145,6 +155,7 @@ def configure(app: Sphinx, config: Config) -> None:
     root = Path(app.srcdir)
     config.nb_execution_cache_path = str(root / "_build" / "cache" / library_hash(root))
     config.bibtex_bibfiles = sorted(map(str, (root / "book" / "references").glob("*.bib")))
+    config.napoleon_use_param = False  # Or "a, b : ..." is printed twice, once for each name.
     if repository_address(root):
         config.html_theme_options["use_repository_button"] = True
         config.html_theme_options["launch_buttons"]["colab_url"] = COLAB
@@ -158,5 +169,6 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("source-read", read_source)
     app.connect("autodoc-skip-member", skip_boilerplate)
     app.connect("doctree-read", name_solutions)
+    app.connect("doctree-read", hold_punctuation)
     app.connect("build-finished", offer_paired_notebooks)
     return {"parallel_read_safe": True, "parallel_write_safe": True}
