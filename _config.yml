@@ -31,6 +31,7 @@ sphinx:
     autodoc_member_order: bysource
     autodoc_typehints: none
     default_role: literal
+    napoleon_use_param: false  # or "a, b : ..." is printed once for each name
     napoleon_custom_sections: [[Attributes, params_style]]
     strip_signature_backslash: true # Without it, coef_ loses its underscore.
     html_static_path: [book/_static]

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
-from bdrlib.samples import Matrix, as_points, check_no_gaps
+from bdrlib.samples import Matrix, as_points, check_no_gaps, check_targets
 
 _AS_FLOATS = {"accept_sparse": "csr", "dtype": float}
 
@@ -28,7 +28,7 @@ def check_sample(
 ) -> tuple[Matrix, np.ndarray]:
     """Rows as in :func:`check_features`, and a target for each. ``reset`` learns the columns."""
     check_no_gaps(X, "X")
-    check_no_gaps(y, "y")
+    check_targets(y)
     plain = getattr(getattr(y, "dtype", None), "numpy_dtype", None)
     if plain is not None and plain.kind in "biu" and not y.isna().any():
         y = y.to_numpy(plain)  # scikit-learn would turn pandas' nullable labels into floats

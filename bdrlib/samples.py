@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.utils import check_array
@@ -30,6 +31,13 @@ def check_no_gaps(values: Any, name: str) -> None:
     dtypes = values.dtypes if hasattr(values, "columns") else [getattr(values, "dtype", None)]
     if any(getattr(dtype, "kind", None) in ("m", "M") for dtype in dtypes):
         raise ValueError(f"{name} holds dates or durations. Convert them to a unit of your choice.")
+
+
+def check_targets(y: Any) -> None:
+    """Refuse missing labels, which sorting or comparing would trip over without saying why."""
+    check_no_gaps(y, "y")
+    if y is not None and (labels := np.asarray(y)).dtype == object and pd.isna(labels).any():
+        raise ValueError("y contains NaN or other missing values. Drop their rows.")
 
 
 def as_points(X: Matrix) -> Matrix:

@@ -15,9 +15,9 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import _safe_indexing, check_random_state, indexable, resample
 from sklearn.utils.parallel import Parallel, delayed
 
-from bdrlib.balls import Wasserstein
+from bdrlib.balls import Ball, Wasserstein
 from bdrlib.linear import BDRClassifier, BDRRegressor, fit_grid
-from bdrlib.samples import check_weights
+from bdrlib.samples import check_targets, check_weights
 
 _ROUNDING = 1e-12
 _EXACT_FIT = 1e-7  # of the best constant model's objective
@@ -108,6 +108,7 @@ def unbiased_beta(
     0.3
     """
     X, y = indexable(X, y)
+    check_targets(y)
     preprocessing, model = _split_pipeline(estimator)
     X = preprocessing.fit_transform(X, y)
     # The bias is a small difference of optima, which the usual tolerance could swamp.
@@ -145,6 +146,7 @@ def validation_path(
     betas: ArrayLike,
     cv: Any = 5,
     *,
+    ball: Ball | None = None,
     groups: ArrayLike | None = None,
     scoring: Any = None,
     sample_weight: ArrayLike | None = None,
@@ -166,6 +168,8 @@ def validation_path(
     cv : int, splitter, iterable of (train, test), or "bootstrap"
         As in scikit-learn. The bootstrap trains on ``n_resamples`` draws with replacement,
         seeded by ``random_state``, and scores on the rows that each draw missed.
+    ball : Ball, optional
+        The adversary that scores every fit. By default it is the ball of ``estimator``.
     groups : array-like of shape (n,), optional
         For a splitter such as ``GroupKFold``, which keeps each group on one side of a split.
     scoring : str or callable, optional
@@ -182,8 +186,7 @@ def validation_path(
     DataFrame
         One row for each ``radius`` and ``beta``, with the means over splits of ``score``,
         ``loss`` and ``worst_case_loss``, and their standard deviations in ``score_std`` and so
-        on. The worst case is over the ball of ``estimator`` around the held-out rows, so every
-        fit faces the same adversary.
+        on. The worst case is over ``ball`` around the held-out rows.
 
     Examples
     --------
@@ -194,14 +197,15 @@ def validation_path(
     0.1
     """
     X, y = indexable(X, y)
+    check_targets(y)
     weights = None if sample_weight is None else check_weights(sample_weight, np.shape(y)[0])
     grid = [(radius, beta) for beta in np.ravel(betas) for radius in np.ravel(radii)]
     if not grid:
         raise ValueError("radii and betas must each hold at least one value.")
     model = _split_pipeline(estimator)[1]
     settings = [{"ball__radius": r, "beta": b, "concentration": None} for r, b in grid]
-    scorer, adversary = check_scoring(model, scoring), model.ball or Wasserstein()
-    adversary.validate()
+    scorer = check_scoring(model, scoring)
+    adversary = model._check_ball((model.ball or Wasserstein()) if ball is None else ball)
 
     def score_split(train: np.ndarray, test: np.ndarray) -> list[tuple[float, ...]]:
         preprocessing = _split_pipeline(estimator)[0]

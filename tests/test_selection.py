@@ -1,6 +1,9 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
+from linear_reference import sample
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -13,6 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from bdrlib import KL, BDRClassifier, BDRRegressor, Wasserstein
 from bdrlib.gaussian import gaussian_regression
+from bdrlib.kernel import KernelClassifier
 from bdrlib.selection import beta_star, unbiased_beta, validation_path
 
 
@@ -247,3 +251,26 @@ def test_groups_reach_the_splitter_and_are_never_ignored():
     )
     with pytest.raises(ValueError, match="would ignore groups"):
         validation_path(BDRRegressor(), X, y, *grid, groups=groups)
+
+
+def test_validation_path_scores_against_the_ball_it_is_given():
+    X, y = sample("squared")
+    threat, grid = Wasserstein(0.3), ([0.1, 1], [0.5])
+    own = validation_path(BDRRegressor("squared", threat), X, y, *grid)
+    given = validation_path(BDRRegressor("squared", Wasserstein(9)), X, y, *grid, ball=threat)
+    pd.testing.assert_frame_equal(given, own)
+
+
+@pytest.mark.parametrize("dtype", ["string", "category", "boolean", object])
+def test_a_missing_label_is_named(dtype):
+    X, y = sample("hinge")
+    labels = pd.Series(y > 0 if dtype == "boolean" else np.where(y > 0, "a", "b"), dtype=dtype)
+    labels[3] = None
+    for call in (
+        BDRClassifier().fit,
+        KernelClassifier().fit,
+        partial(unbiased_beta, BDRClassifier()),
+        partial(validation_path, BDRClassifier(), radii=[0.1], betas=[1]),
+    ):
+        with pytest.raises(ValueError, match="y contains NaN"):
+            call(X, labels)

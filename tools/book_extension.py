@@ -155,7 +155,6 @@ def configure(app: Sphinx, config: Config) -> None:
     root = Path(app.srcdir)
     config.nb_execution_cache_path = str(root / "_build" / "cache" / library_hash(root))
     config.bibtex_bibfiles = sorted(map(str, (root / "book" / "references").glob("*.bib")))
-    config.napoleon_use_param = False  # Or "a, b : ..." is printed twice, once for each name.
     if repository_address(root):
         config.html_theme_options["use_repository_button"] = True
         config.html_theme_options["launch_buttons"]["colab_url"] = COLAB

@@ -25,10 +25,11 @@ def findings() -> list[Finding]:
             "Fig. 1",
             "lipschitz#kernel-fig-1",
             {
-                "Most predictions lie in the stated ranges, at some λ": bool(inside > 0.5),
-                "They do so at the paper's λ, which it does not state": None,
+                "Once λ centres them, the predictions are as narrow as stated": bool(inside > 0.5),
+                "They lie there at the paper's λ, which it does not state": None,
             },
-            f"at least {inside:.0%} inside, at a λ that was chosen to match the ranges",
+            f"at least {inside:.0%} inside the ranges; λ was fitted to their centre, so only their "
+            "width is tested",
             scale,
         ),
         Finding(

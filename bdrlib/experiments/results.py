@@ -144,7 +144,7 @@ class Results:
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        """One line per trial: its case, repeat, times, hardware, code version and data hash."""
+        """A line for each trial, with its case, repeat, times, hardware and hashes."""
         cases = self.experiment.scales[self.scale].cases
         keys = dict.fromkeys(key for case in cases for key in case)
         lines = [trial | trial["case"] for trial in self.finished]

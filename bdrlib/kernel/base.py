@@ -195,7 +195,7 @@ class KernelEstimator(BaseEstimator):
         return model._adopt(fits)
 
     def with_point(self, x_new: ArrayLike, y_new: ArrayLike, *, label: Any = None) -> RKHSFunction:
-        """(5.63): ``f + IF / N``, the fit to first order if a row of weight 1 joined the sample."""
+        """The fit to first order if a row of weight 1 joined the sample, as in (5.63)."""
         change = self.influence(x_new, y_new, label=label) / (self._total_weight + 1)
         return self._select(x_new, y_new, label)[0].function + change
 

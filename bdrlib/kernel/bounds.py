@@ -78,7 +78,7 @@ def subregularity_bound(
 ) -> Any:
     """Theorem 5.1's bound on ``|IF|`` at each point: ``Upsilon / (2 lam)``.
 
-    ``Upsilon`` is the largest ``|E_P[c' k_x] - c' k_x_new|`` at the fits to
+    ``Upsilon`` is the largest ``|E_P[loss' k_x] - loss' k_x_new|`` at the fits to
     ``(1 - t) P + t delta`` for t in ``ts``. The default needs no refit, and is the tightest. The
     other arguments are those of ``influence``.
 
@@ -103,7 +103,7 @@ def subregularity_bound(
 
 
 def _pull(fit: Fit, f: RKHSFunction, X: Matrix, y: np.ndarray) -> np.ndarray:
-    """``|E_P[c' k_x] - c' k_x|`` at ``f``, for each row."""
+    """``|E_P[loss' k_x] - loss' k_x|`` at ``f``, for each row."""
     problem = fit.problem
     weighted = problem.p * problem.loss.slope(problem.y, f(problem.points)[problem.rows])
     mean = RKHSFunction(problem.kernel, problem.points, problem.collect(weighted))

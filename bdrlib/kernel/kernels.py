@@ -22,9 +22,13 @@ NYSTROEM = 'Put sklearn.kernel_approximation.Nystroem before a model with kernel
 class Kernel:
     """A positive semidefinite kernel. Calling it on two arrays of rows gives their Gram matrix.
 
-    ``name`` is ``"linear"``; ``"poly"``, ``(gamma x.x' + coef0)**degree``; ``"rbf"``,
-    ``exp(-gamma |x - x'|_2**2)``; ``"laplacian"``, ``exp(-gamma |x - x'|_1)``; ``"imq"``,
-    ``(coef0 + gamma |x - x'|_2**2)**-0.5``; or a callable ``(A, B) -> Gram matrix``.
+    ``name`` is a callable ``(A, B) -> Gram matrix``, or one of these:
+
+    - ``"linear"``: ``x.x'``
+    - ``"poly"``: ``(gamma x.x' + coef0)**degree``
+    - ``"rbf"``: ``exp(-gamma |x - x'|_2**2)``
+    - ``"laplacian"``: ``exp(-gamma |x - x'|_1)``
+    - ``"imq"``: ``(coef0 + gamma |x - x'|_2**2)**-0.5``
 
     >>> Kernel("poly", degree=2, coef0=0)([[1.0], [2.0]], [[3.0]])
     array([[ 9.],

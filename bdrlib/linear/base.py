@@ -136,8 +136,10 @@ class LinearBDR(BaseEstimator, ABC):
         w, target, f = self._models(rows)[model]
         p = rows.weights / rows.weights.sum()
         worst = worst_case(self.losses[self.loss], ball, w, rows.X, target, f, p)
-        if isinstance(X, pd.DataFrame) and isinstance(worst.X, np.ndarray):
-            return replace(worst, X=pd.DataFrame(worst.X, X.index[worst.source], X.columns))
+        if isinstance(X, pd.DataFrame):
+            worst = replace(worst, moves=pd.Series(worst.moves, X.columns, name="mean move"))
+            if isinstance(worst.X, np.ndarray):
+                return replace(worst, X=pd.DataFrame(worst.X, X.index[worst.source], X.columns))
         return worst
 
     def _adversary(self, ball: Ball | None) -> Ball:

@@ -96,7 +96,7 @@ class BDRClassifier(OneAgainstTheRest, InfluenceMixin):
         check_is_fitted(self)
         classes = self.classes_.tolist()
         if label not in classes and (label is not None or len(classes) > 2):
-            raise ValueError(f"label must be one of {classes}; two classes need none.")
+            raise ValueError(f"label must be one of {classes}, the class whose model is attacked.")
         if len(classes) == 2:
             worst = self._worst_case(X, y, sample_weight, 0, ball)
             return replace(worst, y=self.classes_[(worst.y > 0) * 1])

@@ -26,6 +26,8 @@ class WorstCase:
         The row of the given sample that each atom came from.
     value : float
         The supremum of the mean loss over the ball.
+    moves : array of shape (d,), or a Series around a DataFrame
+        How far each feature is moved, on average over the atoms' probabilities.
     shortfall : float
         Zero, unless no distribution attains the supremum. That happens in a Wasserstein ball
         when the loss reaches its steepest slope only in the limit.
@@ -36,6 +38,7 @@ class WorstCase:
     weights: np.ndarray
     source: np.ndarray
     value: float
+    moves: np.ndarray
     shortfall: float = 0.0
 
 
@@ -43,11 +46,11 @@ def worst_case(
     loss: Loss, ball: Ball, w: np.ndarray, X: Matrix, y: np.ndarray, f: np.ndarray, p: np.ndarray
 ) -> WorstCase:
     """The worst case around the sample ``(X, y, p)``, for coefficients ``w`` with scores ``f``."""
-    rows = np.arange(len(y))
+    rows, unmoved = np.arange(len(y)), np.zeros(len(w))
     if isinstance(ball, DivergenceBall):
         losses = loss.value(y, f)
         q = ball.worst_case_weights(losses, p)
-        return WorstCase(X.copy(), y.copy(), q, rows, float(q @ losses))
+        return WorstCase(X.copy(), y.copy(), q, rows, float(q @ losses), unmoved)
     transport = Transport.of(cast(Wasserstein, ball), loss)
     value = worst_mean_loss(loss, transport, w, y, f, p)
     step = _steepest_step(np.append(w, transport.lift), transport.order)[:-1]
@@ -56,7 +59,7 @@ def worst_case(
         rows, y, p, budget = _flip(loss, transport, w, y, f, p)
         carriers = (y * f[rows] <= 1) & (p > 0) & isinstance(loss, Hinge)
         if budget == 0 or not w.any():
-            return WorstCase(X[rows], y, p, rows, value)
+            return WorstCase(X[rows], y, p, rows, value, unmoved)
         if carriers.any():
             distances = -y * carriers * budget / p[carriers].sum()
         else:
@@ -73,7 +76,8 @@ def worst_case(
         if transport.floor > w @ step:  # moving targets gains more than moving features
             step = np.zeros_like(w)
         y = y - distances * (transport.steepness(w) - w @ step)
-    return WorstCase(_moved(X[rows], distances, step), y, p, rows, value, shortfall)
+    moves = (p @ np.abs(distances)) * np.abs(step)
+    return WorstCase(_moved(X[rows], distances, step), y, p, rows, value, moves, shortfall)
 
 
 def _steepest_step(w: np.ndarray, dual_order: float) -> np.ndarray:

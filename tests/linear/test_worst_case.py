@@ -1,13 +1,14 @@
 """The worst case lies in the ball, by optimal transport, and attains its value."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from linear_reference import CLASSIFICATION, DIVERGENCES, LOSSES, estimator, sample
 from scipy import sparse
 from scipy.optimize import linprog
 from scipy.spatial.distance import cdist
 
-from bdrlib import BDRClassifier, Wasserstein
+from bdrlib import KL, BDRClassifier, Wasserstein
 
 
 def wasserstein(ball, loss, X, y, p, worst):
@@ -67,3 +68,14 @@ def test_sparse_rows_and_text_labels_come_back_as_they_went_in():
     dense, thin = (model.worst_case(rows, labels) for rows in (X, sparse.csr_array(X)))
     np.testing.assert_allclose(thin.X.toarray(), dense.X)
     assert 0 < thin.weights @ (thin.y != labels[thin.source]) <= 0.1 / 0.5 + 1e-12
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("ball", [Wasserstein(0.1), Wasserstein(0.1, 1, 2.0), KL(0.1)], ids=repr)
+def test_moves_are_the_atoms_mean_distance_from_their_source(loss, ball):
+    X, y = sample(loss)
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    worst = estimator(loss, ball).fit(frame, y).worst_case(frame, y)
+    assert list(worst.moves.index) == list("abcd")
+    expected = worst.weights @ np.abs(worst.X.to_numpy() - X[worst.source])
+    np.testing.assert_allclose(worst.moves, expected, atol=1e-12)
