@@ -121,11 +121,12 @@ def stratified_subset(y: ArrayLike, size: int, seed: int = 0) -> np.ndarray:
     if not 0 < len(counts) <= size <= len(classes):
         raise ValueError(f"Cannot draw {size} rows from {len(classes)} in {len(counts)} classes.")
     rng = np.random.default_rng(seed)
+    ranks = np.concatenate([rng.permutation(count) for count in counts])
     turn = np.empty(len(classes))
-    for label, count in enumerate(counts):
-        rank = rng.permutation(count)
-        turn[classes == label] = np.where(rank == 0, 0, (rank + 0.5) / count)
-    return rng.permutation(np.lexsort((rng.random(len(turn)), turn))[:size])
+    by_class = classes.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+    turn[by_class] = np.where(ranks == 0, 0, (ranks + 0.5) / counts.repeat(counts))
+    early = np.flatnonzero(turn <= np.partition(turn, size - 1)[size - 1])
+    return rng.permutation(early[np.lexsort((rng.random(len(turn))[early], turn[early]))[:size]])
 
 
 @cache
@@ -158,14 +159,10 @@ def digit_pair(first: int, second: int, full: bool = False) -> tuple[np.ndarray,
     """
     if first == second or not {first, second} <= set(range(10)):
         raise ValueError(f"Give two different digits from 0 to 9, not {first!r} and {second!r}.")
-    if full:
-        mnist = load_mnist()
-        X = np.concatenate([mnist.x_train, mnist.x_test]).reshape(-1, 784)
-        y = np.concatenate([mnist.y_train, mnist.y_test])
-    else:
-        X, y = load_digits()
-    rows = np.isin(y, (first, second))
-    return X[rows] / 255, np.where(y[rows] == second, 1, -1).astype(np.int64)
+    parts = [(mnist := load_mnist())[:2], mnist[2:4]] if full else [load_digits()]
+    X = np.concatenate([images[np.isin(labels, (first, second))] for images, labels in parts])
+    y = np.concatenate([labels[np.isin(labels, (first, second))] for _, labels in parts])
+    return X.reshape(-1, 784) / 255, np.where(y == second, 1, -1).astype(np.int64)
 
 
 def load_uci(name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -178,14 +175,13 @@ def load_uci(name: str) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"Unknown data set {name!r}; choose from {', '.join(UCI_SETS)}.")
     if name in ADULT_CONTENT:
         return _load_adult(name)
-    if name == "ionosphere":
-        table = np.loadtxt(_fetch("uci/ionosphere.data"), str, delimiter=",")
-        positive = table[:, -1] == "g"
-    else:
-        table = np.loadtxt(_fetch("uci/breast-cancer-wisconsin.data"), str, delimiter=",")
-        table = table[(table != "?").all(axis=1), 1:]
-        positive = table[:, -1] == "4"
-    return table[:, :-1].astype(float), np.where(positive, 1, -1).astype(np.int64)
+    stem, positive, first = {
+        "ionosphere": ("ionosphere", "g", 0),
+        "breast-cancer": ("breast-cancer-wisconsin", "4", 1),
+    }[name]
+    lines = [line for line in _fetch(f"uci/{stem}.data").read_text().split() if "?" not in line]
+    table = np.loadtxt(lines, delimiter=",", converters={-1: lambda y: 1 if y == positive else -1})
+    return table[:, first:-1].copy(), table[:, -1].astype(np.int64)
 
 
 def load_mnist(share: float | None = None, seed: int = 0) -> Split:
@@ -200,10 +196,8 @@ def load_mnist(share: float | None = None, seed: int = 0) -> Split:
     """
     arrays = []
     for part in ("train", "t10k"):
-        images = gzip.decompress(_fetch(f"mnist/{part}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress(_fetch(f"mnist/{part}-labels-idx1-ubyte.gz").read_bytes())
-        arrays.append(np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28, 1).copy())
-        arrays.append(np.frombuffer(labels, np.uint8, offset=8).astype(np.int64))
+        arrays.append(_inflate(f"mnist/{part}-images-idx3-ubyte.gz")[16:].reshape(-1, 28, 28, 1))
+        arrays.append(_inflate(f"mnist/{part}-labels-idx1-ubyte.gz")[8:].astype(np.int64))
     return _low_shot(Split._make([*arrays, np.array(list("0123456789"))]), 60_000, share, seed)
 
 
@@ -259,6 +253,15 @@ def _fetch(name: str) -> Path:
     except (OSError, ValueError) as error:
         raise DataError(f"Could not download {path.name}. {_remedy(name)} ({error})") from error
     return path
+
+
+def _inflate(name: str) -> np.ndarray:
+    """A gzip file's bytes, writable, and read in pieces so that they are not held twice."""
+    content, inflater = bytearray(), zlib.decompressobj(wbits=31)
+    with _fetch(name).open("rb") as file:
+        while piece := file.read(2**16):
+            content += inflater.decompress(piece)
+    return np.frombuffer(content, np.uint8)
 
 
 def _load_adult(name: str) -> tuple[np.ndarray, np.ndarray]:
