@@ -168,7 +168,7 @@ def _shift(cost: np.ndarray, p: np.ndarray, q: np.ndarray) -> None:
     """Subtract Sinkhorn's estimate of the duals: no plan's rank changes, and pivots are saved."""
     cost -= p @ cost
     cost -= cost.min(axis=1, keepdims=True)
-    heat = 0.05 * cost.mean() + 1e-30
+    heat = 0.025 * cost.mean() + 1e-30
     kernel = np.multiply(cost, -1 / heat, dtype=np.float32)
     # The floors and the normalisation keep every number within the range of float32.
     np.exp(np.maximum(kernel, -30, out=kernel), out=kernel)
@@ -176,7 +176,7 @@ def _shift(cost: np.ndarray, p: np.ndarray, q: np.ndarray) -> None:
     for _ in range(15):
         scaling = q / (p / (kernel @ scaling) @ kernel)
         scaling /= scaling.max()
-    cost -= heat * np.log(scaling)
+    cost -= heat * np.log(scaling / q)
     cost -= cost.min(axis=1, keepdims=True)
 
 
@@ -191,7 +191,8 @@ def _simplex(cost: np.ndarray, p: np.ndarray, q: np.ndarray) -> tuple[np.ndarray
     import ot  # Slow to import, and not needed on the line.
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        plan, log = ot.emd(p, q, np.ascontiguousarray(cost, float), MAX_PIVOTS, log=True)
+        cost = np.ascontiguousarray(cost, float)
+        plan, log = ot.emd(p, q, cost, MAX_PIVOTS, log=True, check_marginals=False)  # both sum to 1
     if log["result_code"] != 1:
         raise RuntimeError(f"The transport solve stopped early: {log['warning']}")
     rows, columns = np.divmod(np.flatnonzero(plan > 0), len(q))
@@ -296,8 +297,11 @@ def _sample(sample: Any, name: str) -> np.ndarray:
         if hasattr(sample[0], "fit") or hasattr(sample[0], "distances"):
             return np.fromiter((getattr(f, "function_", f) for f in sample), object)
     check_no_gaps(sample, name)
-    points = check_array(sample, dtype=float, ensure_2d=False, input_name=name)
-    return points.reshape(len(points), -1)
+    # check_array takes a tenth of a small transport's time, so it sees only what may need it.
+    plain = type(sample) is np.ndarray and sample.dtype == float and sample.ndim in (1, 2)
+    if not (plain and sample.size and np.isfinite(sample).all()):
+        sample = check_array(sample, dtype=float, ensure_2d=False, input_name=name)
+    return sample.reshape(len(sample), -1)
 
 
 def _check_size(n: int, m: int) -> None:

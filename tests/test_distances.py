@@ -212,7 +212,9 @@ def test_data_as_users_hold_it(distance):
     ("call", "cause"),
     [
         (lambda: kantorovich([0, np.nan], [1]), "NaN"),
-        (lambda: prokhorov([], [1]), "0 sample"),
+        (lambda: kantorovich(np.array([0, np.inf]), [1]), "infinity"),
+        (lambda: kantorovich(np.zeros((2, 2, 2)), [1]), "dim 3"),
+        (lambda: prokhorov(np.zeros(0), [1]), "0 sample"),
         (lambda: kantorovich(["x"], [1]), "string"),
         (lambda: kantorovich([[0, 1]], [1]), "different spaces"),
         (lambda: kantorovich([0, 1], [1], [1, -1]), "egative"),
