@@ -11,7 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .model import Loss, borrowed, home, row_losses, widen
+from .networks import DGCNN, PointNet
 from .rows import Rows
+
+_LARGEST_LAYER = 6_000_000  # numbers; glibc maps a block of 32 MiB or more afresh at every use
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,12 @@ class PGD:
         """`perturb` for a checked batch. It never waits for the device."""
         if self.radius == 0:
             return x
+        # On a processor, a large batch of clouds spends up to half its time on page faults.
+        if x.is_cpu and isinstance(model, PointNet | DGCNN):
+            rows = max(1, _LARGEST_LAYER // (x.shape[1] * model.widest))
+            if len(x) > rows:
+                pieces = zip(x.split(rows), y.split(rows), strict=True)
+                return torch.cat([self.ascend(model, *piece, loss, jit) for piece in pieces])
         start, y = widen(x).reshape(len(x), -1), y.clone()
         shift, gain = torch.zeros_like(start), torch.full_like(start[:, :1], 16.0)
         room = self.bounds and (self.bounds[0] - start, self.bounds[1] - start)

@@ -86,7 +86,7 @@ class Engine:
         backend: Backend,
     ) -> None:
         self.model, self.loss, self.attack, self.batch_size = model, loss, attack, len(x)
-        _prefer_channels_last(model, x)
+        prefer_channels_last(model, x)
         kind = "cuda" if x.is_cuda else "cpu"
         mixed = backend.precision in (torch.float16, torch.bfloat16)
         self.autocast = functools.partial(
@@ -180,7 +180,7 @@ def _fused_optimizer(parameters: list[Any], recipe: Recipe, lr: Tensor) -> torch
     return optimizer
 
 
-def _prefer_channels_last(model: nn.Module, x: Tensor) -> None:
+def prefer_channels_last(model: nn.Module, x: Tensor) -> None:
     """Store convolutions channels-last, unless they are too thin to gain or the model objects."""
     convolutions: list[Any] = [m for m in model.modules() if type(m) is nn.Conv2d]
     if not convolutions or min(m.out_channels for m in convolutions) < 16:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .attack import PGD
-from .engine import Backend
+from .engine import Backend, prefer_channels_last
 from .model import Loss, borrowed, placed, row_losses, seeded
 from .rows import Rows
 
@@ -38,7 +38,10 @@ def evaluate(
     if not isinstance(adversary, PGD | None):
         raise TypeError(f"adversary must be a PGD, not {adversary!r}")
     with placed(model, Backend(device).device_for(model)), seeded(0):
-        return summarise(*score_rows(model, Rows(model, x, y, loss), loss, batch_size, adversary))
+        rows = Rows(model, x, y, loss)
+        if rows.device.type == "cpu" and rows.dataset is None:
+            prefer_channels_last(model, rows.x[:2].clone())
+        return summarise(*score_rows(model, rows, loss, batch_size, adversary))
 
 
 def summarise(losses: np.ndarray, hits: np.ndarray) -> dict[str, float]:
@@ -54,12 +57,14 @@ def score_rows(
     with borrowed(model), torch.no_grad():
         model.eval()
         for x, y in rows.in_order(batch_size):
-            if not losses:
-                rows.check(model(x[:2].clone()), y[:2], loss)
             if attack is not None:
+                if not losses:
+                    rows.check(model(x[:2].clone()), y[:2], loss)
                 attack.check(x)
                 x = attack.ascend(model, x, y, loss)
             outputs = model(x)
+            if not losses:
+                rows.check(outputs, y, loss)
             losses.append(row_losses(outputs, y, loss))
             scores_classes = isinstance(outputs, Tensor) and outputs.ndim == 2 and y.ndim == 1
             if scores_classes and outputs.shape[1] > 1 and not y.is_floating_point():

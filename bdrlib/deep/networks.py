@@ -131,6 +131,7 @@ class PointNet(nn.Module):
 
     def __init__(self, classes: int, width: int = 64) -> None:
         super().__init__()
+        self.widest = 16 * width  # the most numbers that a layer holds for one point
         self.align_points, self.align_features = _Alignment(3, width), _Alignment(width, width)
         self.stem, self.embed = _Dense(3, width), _Dense(width, width)
         self.head = nn.Sequential(
@@ -197,7 +198,7 @@ class DGCNN(nn.Module):
 
     def __init__(self, classes: int, width: int = 64, neighbours: int = 20) -> None:
         super().__init__()
-        self.neighbours = neighbours
+        self.neighbours, self.widest = neighbours, 4 * width * max(neighbours, 4)
         sizes = pairwise([width, width, 2 * width, 4 * width])
         self.stem = _EdgeConvolution(3, width, neighbours)
         self.edges = nn.ModuleList(_EdgeConvolution(a, b, neighbours) for a, b in sizes)

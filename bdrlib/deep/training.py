@@ -198,7 +198,9 @@ class _Run:
             "adversarial_steps": int(coins.sum()),
             "lr": float(lr),
         }
-        largest = torch.nn.utils.get_total_norm(self.engine.parameters, math.inf)
+        # On a processor the norm alone is several times slower than amax.
+        peaks = [p.detach().abs().amax() if p.is_cpu else p for p in self.engine.parameters]
+        largest = torch.nn.utils.get_total_norm(peaks, math.inf)
         self._require_finite(record["loss"] + float(largest.detach()))
         record["seconds"] = time.perf_counter() - started
         if self.held_out is not None:

@@ -7,7 +7,7 @@ import torch
 from deep_helpers import Function, blobs, mlp, same_weights
 from torch import nn
 
-from bdrlib.deep import PGD, WideResNet, evaluate
+from bdrlib.deep import DGCNN, PGD, PointNet, WideResNet, evaluate
 
 NORMS = [2, math.inf]
 
@@ -16,6 +16,16 @@ def two_logits(scale):
     model = nn.Linear(2, 2, bias=False)
     model.weight.data = scale * torch.tensor([[1.0, 0], [-1, 0]])
     return model
+
+
+@pytest.mark.parametrize("network", [PointNet, DGCNN])
+def test_clouds_attacked_a_few_at_a_time_move_as_they_do_together(network, monkeypatch):
+    model, x, y = network(3, width=4).double(), torch.randn(5, 24, 3).double(), torch.arange(5) % 3
+    together, sizes = PGD(0.1, steps=2).perturb(model, x, y), []
+    monkeypatch.setattr("bdrlib.deep.attack._LARGEST_LAYER", 3 * 24 * model.widest)
+    model.register_forward_hook(lambda _, inputs, scores: sizes.append(len(scores)))
+    torch.testing.assert_close(PGD(0.1, steps=2).perturb(model, x, y), together)
+    assert sizes[-4:] == [3, 3, 2, 2]
 
 
 def test_without_bounds_inputs_keep_their_range():

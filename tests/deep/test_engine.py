@@ -165,6 +165,8 @@ def test_channels_last_is_used_where_it_works_and_then_undone():
             model, torch.rand(6, 2, 3, 3), torch.arange(6) % 3, beta=1, adversary=PGD(0.1), epochs=1
         )
         assert layouts[-1] != expected and model[0].weight.is_contiguous()
+        evaluate(model, torch.rand(6, 2, 3, 3), torch.arange(6) % 3, device="cpu")
+        assert layouts[-1] != expected and model[0].weight.is_contiguous()
 
 
 @pytest.mark.parametrize("capture_works", [True, False])
