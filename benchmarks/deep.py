@@ -2,12 +2,15 @@
 
 On a GPU: the paper's batch sizes, elapsed time after warming up, and both loops' accuracy.
 Without one: small batches, processor time of the whole call, and a target of "no slower".
+The attack, evaluation and the search for β are timed beside plain loops too.
 """
 
 import copy
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +19,7 @@ from torch import Tensor, nn
 from bdrlib import data, deep
 from bdrlib.experiments.deep import generated_shapes
 
+from .functions import in_turns
 from .harness import Row
 
 GPU = torch.cuda.is_available()
@@ -27,6 +31,19 @@ def clock() -> float:
         return time.process_time()
     torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def tensor_mb(call: Callable[[], object]) -> float:
+    """The most megabytes of tensors that the call holds at once."""
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return torch.cuda.max_memory_allocated() / 1e6
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return float(np.cumsum(changes).max()) / 1e6
 
 
 def plain_attack(model: nn.Module, x: Tensor, y: Tensor, attack: deep.PGD) -> Tensor:
@@ -52,6 +69,7 @@ def plain_loop(
     attack: deep.PGD,
     recipe: deep.Recipe,
     attacked: list[int],
+    after_epoch: Callable[[], object] = lambda: None,
 ) -> list[float]:
     """Seconds of each epoch, attacking as many of its batches as BDR-GD did."""
     settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
@@ -72,7 +90,22 @@ def plain_loop(
             losses.mean().backward()
             optimizer.step()
         seconds.append(clock() - started)
+        after_epoch()
     return seconds
+
+
+def plain_scores(
+    model: nn.Module, x: Tensor, y: Tensor, attack: deep.PGD | None = None
+) -> dict[str, float]:
+    outputs = []
+    for inputs, labels in zip(x.split(128), y.split(128), strict=True):
+        inputs = plain_attack(model, inputs, labels, attack) if attack else inputs
+        with torch.no_grad():
+            outputs.append(model.eval()(inputs))
+    model.train()
+    scores = torch.cat(outputs)
+    accuracy = (scores.argmax(1) == y).double().mean()
+    return {"loss": float(nn.functional.cross_entropy(scores, y)), "accuracy": float(accuracy)}
 
 
 def digits(n: int) -> tuple[Tensor, Tensor]:
@@ -101,6 +134,8 @@ def compare(
     target: float,
 ) -> Row:
     steps = 24 if GPU else (2 if beta == 1 else 10) * (3 if make is perceptron else 1)
+    long = not GPU and recipe.batch_size == 80  # one step takes seconds
+    steps = 1 if long else steps
     recipe = replace(recipe, epochs=8 if GPU else 1)
     attack = deep.IMAGE_ATTACK if sample is digits else deep.CLOUD_ATTACK
     n = steps * recipe.batch_size
@@ -110,22 +145,30 @@ def compare(
     start = make().to(DEVICE)
     # A run of the paper's length compiles by itself; this one is too short to, so it is told to.
     options = {"adversary": attack, "recipe": recipe, "backend": deep.Backend(compiler=GPU)}
-    ours, theirs = [], []
-    for _ in range(1 if GPU else 3):
+    ours, theirs, system = [], [], []
+    if not GPU:  # also warms up
+        once = partial(deep.train, copy.deepcopy(start), x, y, beta=beta, progress=False)
+        peak = tensor_mb(partial(once, **options))
+    for _ in range(1 if GPU else 2 if long else 3):
         model, plain = copy.deepcopy(start), copy.deepcopy(start)
         if GPU:
             torch.cuda.reset_peak_memory_stats()
+        before = os.times().system
         started = clock()
         history = deep.train(model, x[:n], y[:n], beta=beta, progress=False, **options)
         seconds = history["seconds"] if GPU else [clock() - started]
-        peak = torch.cuda.max_memory_allocated() / 1e6 if GPU else None
+        between = os.times().system
+        peak = torch.cuda.max_memory_allocated() / 1e6 if GPU else peak
         attacked = history["adversarial_steps"].tolist()
         warm = slice(recipe.epochs // 2, None)
         ours.append(np.mean(list(seconds)[warm]) / steps)
         theirs.append(
             np.mean(plain_loop(plain, x[:n], y[:n], attack, recipe, attacked)[warm]) / steps
         )
-    note = "CPU only"
+        system.append([(between - before) / steps, (os.times().system - between) / steps])
+    # The allocator returns freed memory to the system at whim, and both loops fault it in again.
+    faults = [system[np.argmin(t)][side] / min(t) for side, t in enumerate((ours, theirs))]
+    note = f"CPU only; system time {faults[0]:.0%} of ours, {faults[1]:.0%} of the plain loop's"
     if GPU:
         scores = [deep.evaluate(m, x[n:], y[n:], batch_size=32)["accuracy"] for m in (model, plain)]
         note = f"{torch.cuda.get_device_name()}; accuracy {scores[0]:.1%}, plain {scores[1]:.1%}"
@@ -134,6 +177,52 @@ def compare(
     return Row(
         task, size, min(ours), "plain float32 loop", min(theirs), target if GPU else 1, peak, note
     )
+
+
+def beside(task: str, size: str, ours: Callable, theirs: Callable) -> Row:
+    peak = tensor_mb(ours)
+    seconds, plain = in_turns(ours, theirs, clock=clock)
+    return Row(task, size, seconds, "plain float32 loop", plain, 1, peak)
+
+
+def attack_and_evaluate(name: str, model: nn.Module, n: int) -> Iterator[Row]:
+    x, y = (part.to(DEVICE) for part in digits(n))
+    problem, attack, size = (model.to(DEVICE), x, y), deep.IMAGE_ATTACK, f"{n:,} × 3 × 32 × 32"
+    ours, theirs = partial(attack.perturb, *problem), partial(plain_attack, *problem, attack)
+    yield beside(f"PGD.perturb, {name}", size, ours, theirs)
+    for kind, adversary in [("evaluate", None), ("evaluate under attack", attack)]:
+        ours = partial(deep.evaluate, *problem, adversary=adversary)
+        theirs = partial(plain_scores, *problem, adversary)
+        np.testing.assert_allclose(ours()["loss"], theirs()["loss"], rtol=1e-3)
+        yield beside(f"{kind}, {name}", size, ours, theirs)
+
+
+def search(n: int) -> Iterator[Row]:
+    x, y = (part.to(DEVICE) for part in digits(n))
+    start, recipe, cut = perceptron().to(DEVICE), deep.Recipe(epochs=2), n // 5
+    options = {"adversary": deep.IMAGE_ATTACK, "recipe": recipe, "progress": False}
+
+    def plain(beta: float, first: int) -> Callable[[], None]:
+        """A plain fit with BDR-GD's number of attacks, scored on the rows before ``first``."""
+        history = deep.train(copy.deepcopy(start), x[first:], y[first:], beta=beta, **options)
+
+        def fit() -> None:
+            model, order = copy.deepcopy(start), torch.randperm(n)
+            held_out, kept = ((x[rows], y[rows]) for rows in (order[:first], order[first:]))
+            score = partial(plain_scores, model, *held_out) if first else lambda: None
+            attacked = history["adversarial_steps"].tolist()
+            plain_loop(model, *kept, deep.IMAGE_ATTACK, recipe, attacked, score)
+
+        return fit
+
+    def ours() -> deep.BetaSearch:
+        return deep.search_beta(copy.deepcopy(start), x, y, **options)
+
+    size = f"{n:,} × 3 × 32 × 32, 2 epochs"
+    validate = partial(deep.validate_beta, start, x, y, beta=0.1, **options)
+    yield beside("validate_beta, two-layer MLP", size, validate, plain(0.1, cut))
+    fits = [*(plain(beta, cut) for beta in deep.CANDIDATES), plain(ours().beta, 0)]
+    yield beside("search_beta, two-layer MLP", size, ours, lambda: [fit() for fit in fits])
 
 
 def run() -> Iterator[Row]:
@@ -146,8 +235,15 @@ def run() -> Iterator[Row]:
     ]
     for beta in (0.1, 1):  # so small that only the loop's overhead shows
         yield compare("two-layer MLP", perceptron, digits, deep.Recipe(), beta, 1)
+    for scale in (1, 10):
+        torch.manual_seed(0)
+        yield from attack_and_evaluate("two-layer MLP", perceptron(), 256 * scale)
+        yield from attack_and_evaluate("WRN-10-1", deep.WideResNet(10, 1, 10), 16 * scale)
+        yield from search(400 * scale)
     for name, make, sample, preset, targets in cases:
         if GPU or name != "WRN-28-10":  # one attacked step of it takes a core minutes
             recipe = deep.RECIPES[preset] if GPU else replace(deep.RECIPES[preset], batch_size=8)
             for beta, target in zip((0.1, 1), targets, strict=True):
                 yield compare(name, make, sample, recipe, beta, target)
+            if not GPU:
+                yield compare(name, make, sample, replace(recipe, batch_size=80), 1, 1)

@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 import ot
+from scipy.sparse.csgraph import floyd_warshall
 from scipy.spatial.distance import cdist
 from scipy.stats import wasserstein_distance, wasserstein_distance_nd
 
-from bdrlib.distances import MAX_PIVOTS, fortet_mourier, kantorovich, prokhorov
-from benchmarks.harness import CALLS_PEER, Row, peak_mb, timed
+from bdrlib.distances import MAX_PIVOTS, fortet_mourier, kantorovich, prokhorov, transport
+from benchmarks.functions import agreeing
+from benchmarks.harness import CALLS_PEER, Row
 
 Distance = Callable[[np.ndarray, np.ndarray], float]
 
@@ -47,15 +49,23 @@ def scipy_fortet_mourier(a: np.ndarray, b: np.ndarray) -> float:
     return scipy_line(*(np.where(abs(x) < 1, x, np.sign(x) * (x**2 + 1) / 2) for x in (a, b)))
 
 
-CASES: list[tuple[Distance, int, tuple[int, ...], str, Distance | None, float | None]] = [
+def pot_fortet_mourier(a: np.ndarray, b: np.ndarray) -> float:
+    points = np.vstack([a, b])
+    growth = np.maximum(1, np.linalg.norm(points, axis=1))
+    paths = floyd_warshall(np.maximum.outer(growth, growth) * cdist(points, points))
+    return pot_transport(paths[: len(a), len(a) :])
+
+
+CASES: list[tuple[Distance, int, tuple[int, ...], str, Distance, float]] = [
     (kantorovich, 1, (100_000, 1_000_000), "SciPy wasserstein_distance", scipy_line, 1),
     (kantorovich, 1, (100_000, 1_000_000), "POT emd2_1d", pot_line, 1),
     (kantorovich, 10, (100,), "SciPy wasserstein_distance_nd", wasserstein_distance_nd, 1),
     (kantorovich, 10, (200, 2_000), "POT emd2", pot_kantorovich, CALLS_PEER),
     (kantorovich, 784, (500,), "POT emd2", pot_kantorovich, CALLS_PEER),
     (prokhorov, 3, (100, 1_000), "bisection over POT emd2", pot_prokhorov, 1),
-    (fortet_mourier, 1, (100_000,), "SciPy on a stretched axis", scipy_fortet_mourier, 1),
-    (fortet_mourier, 3, (50, 500), "", None, None),
+    (fortet_mourier, 1, (100_000, 1_000_000), "SciPy on a stretched axis", scipy_fortet_mourier, 1),
+    (fortet_mourier, 3, (50, 500), "floyd_warshall and POT emd2", pot_fortet_mourier, CALLS_PEER),
+    (kantorovich, 2, (200, 2_000), "POT emd2", pot_kantorovich, CALLS_PEER),
 ]
 
 
@@ -65,11 +75,11 @@ def run() -> Iterator[Row]:
         for n in sizes:
             m = 9 * n // 10
             a, b = rng.normal(size=(n, d)), 0.2 + rng.standard_t(5, size=(m, d))
-            seconds, value = timed(partial(ours, a, b))
-            peer_seconds = None
-            if peer:
-                peer_seconds, expected = timed(partial(peer, a, b))
-                np.testing.assert_allclose(value, expected, rtol=1e-9)
             data = f"{n:,} and {m:,} points, dimension {d}"
-            peak = peak_mb(partial(ours, a, b))
-            yield Row(ours.__name__, data, seconds, peer_name, peer_seconds, target, peak)
+            calls = partial(ours, a, b), peer_name, partial(peer, a, b)
+            yield agreeing(ours.__name__, data, *calls, target)
+    for n in (200, 2_000):
+        cost, p, q = rng.exponential(size=(n, n)), *rng.dirichlet(np.full(n, 5), 2)
+        emd2 = partial(ot.emd2, p, q, cost, numItermax=MAX_PIVOTS)
+        weighted = partial(transport, cost, p, q)
+        yield agreeing("transport", f"{n:,} × {n:,}", weighted, "POT emd2", emd2, CALLS_PEER)

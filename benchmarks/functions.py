@@ -3,29 +3,50 @@
 import resource
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 
 import cvxpy as cp
 import numpy as np
 from scipy.optimize import minimize
+from scipy.stats import ortho_group
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 import bdrlib
-from bdrlib import KL, Wasserstein, convex, data, kernel
+from bdrlib import KL, ChiSquare, Wasserstein, convex, kernel
 from benchmarks.harness import CALLS_PEER, Row, peak_mb, timed
 from tests.linear_reference import DIVERGENCES, estimator, reweighted, sample
+
+
+def in_turns(*calls: Callable, clock: Callable[[], float] = time.process_time) -> list[float]:
+    """Each call's median seconds. They take turns, so that a busy spell slows all alike."""
+    times: list[list[float]] = [[] for _ in calls]
+    while len(times[0]) < 3 or (sum(map(sum, times)) < 0.6 and len(times[0]) < 50):
+        for call, record in zip(calls, times, strict=True):
+            start = clock()
+            call()
+            record.append(clock() - start)
+    return list(map(median, times))
 
 
 def beside(
     task: str, size: str, call: Callable, peer: str = "", peer_call=None, target: float = 1
 ) -> Row:
-    seconds = timed(call, 0.3)[0]
     if peer_call is None:
-        return Row(task, size, seconds, target=None, peak_mb=peak_mb(call))
-    return Row(task, size, seconds, peer, timed(peer_call, 0.3)[0], target, peak_mb(call))
+        return Row(task, size, timed(call, 0.3)[0], target=None, peak_mb=peak_mb(call))
+    seconds, peer_seconds = in_turns(call, peer_call)
+    return Row(task, size, seconds, peer, peer_seconds, target, peak_mb(call))
+
+
+def agreeing(
+    task: str, size: str, call: Callable, peer: str, peer_call: Callable, target: float = 1
+) -> Row:
+    np.testing.assert_allclose(call(), peer_call(), rtol=1e-9, atol=1e-12, err_msg=task)
+    return beside(task, size, call, peer, peer_call, target)
 
 
 def fitted_model(n: int) -> Iterator[Row]:
@@ -51,6 +72,14 @@ def selection(n: int) -> Iterator[Row]:
         lambda: bdrlib.fit_path(model, X, y, radii),
         "cold fits",
         lambda: [clone(model).set_params(ball__radius=radius).fit(X, y) for radius in radii],
+    )
+    settings = [{"ball__radius": radius, "beta": beta} for radius in radii for beta in betas]
+    yield beside(
+        "fit_grid, 8 × 2",
+        size,
+        lambda: bdrlib.fit_grid(model, X, y, settings),
+        "cold fits",
+        lambda: [clone(model).set_params(**setting).fit(X, y) for setting in settings],
     )
     search = GridSearchCV(model, {"ball__radius": radii, "beta": betas}, refit=False)
     scores = partial(bdrlib.validation_path, model, X, y, radii, betas)
@@ -81,30 +110,42 @@ def own_loss(n: int) -> Iterator[Row]:
             [(-w, 0), (np.zeros(10), 0)], returns, Wasserstein(0.02)
         ),
     }
+    X, y = sample("squared", n, 10, seed=8)
+    squares = partial(convex.divergence_objective, cp.square(X @ w - y), ChiSquare(0.1))
+    cases = [(name, "portfolio", build) for name, build in builders.items()]
+    cases.append(("divergence_objective", "least squares under χ²", squares))
 
     def solved(build: Callable, solve: Callable) -> float:
         objective, constraints = build()
         return solve(objective, [*constraints, cp.sum(w) == 1])
 
-    for name, build in builders.items():
+    for name, model, build in cases:
         ours, theirs = (partial(solved, build, s) for s in (convex.minimise, solve_plainly))
-        size = f"portfolio, {n:,} × 10"
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-5)
+        size = f"{model}, {n:,} × 10"
         yield beside(f"{name} and minimise", size, ours, "Problem.solve", theirs, CALLS_PEER)
 
 
 def gaussian(d: int) -> Iterator[Row]:
-    covariance = np.cov(np.column_stack(sample("squared", 5 * d, d)).T)
-
-    def cost(w: np.ndarray) -> tuple[float, np.ndarray]:
+    def cost(w: np.ndarray, covariance: np.ndarray, radius: float) -> tuple[float, np.ndarray]:
         u = np.append(w, -1)
         pull, length = covariance @ u, np.linalg.norm(u)
-        worst = (s := np.sqrt(u @ pull)) + 0.1 * length
-        return (worst**2 + s**2) / 2, (worst * (pull / s + 0.1 * u / length) + pull)[:-1]
+        worst = (s := np.sqrt(u @ pull)) + radius * length
+        return (worst**2 + s**2) / 2, (worst * (pull / s + radius * u / length) + pull)[:-1]
 
-    ours = partial(bdrlib.gaussian_regression, covariance, 0.1)
-    theirs = partial(minimize, cost, np.zeros(d), jac=True, method="L-BFGS-B", tol=1e-12)
-    np.testing.assert_allclose(ours().objective, theirs().fun, rtol=1e-8)
-    yield beside("gaussian_regression", f"{d} features", ours, "SciPy L-BFGS-B", theirs)
+    X, y = sample("squared", 5 * d, d)
+    mixed = X * np.geomspace(10, 1e-3, d) @ ortho_group.rvs(d, random_state=9)
+    for kind, features, radius in [
+        ("", X, 0.1),
+        (", radius 1", X, 1),
+        (", condition number 1e8", mixed, 0.1),
+        (", one repeated", np.c_[X[:, :-1], X[:, 0]], 0.1),
+    ]:
+        problem = np.cov(np.c_[features, y].T), radius
+        ours = partial(bdrlib.gaussian_regression, *problem)
+        theirs = partial(minimize, cost, np.zeros(d), problem, "L-BFGS-B", jac=True, tol=1e-12)
+        np.testing.assert_allclose(ours().objective, theirs().fun, rtol=1e-8)
+        yield beside("gaussian_regression", f"{d} features{kind}", ours, "SciPy L-BFGS-B", theirs)
 
 
 def kernel_bounds(n: int) -> Iterator[Row]:
@@ -135,5 +176,3 @@ def run() -> Iterator[Row]:
     ]:
         for size in sizes:
             yield from group(size)
-    yield beside("load_mnist", "70,000 images", data.load_mnist)
-    yield beside("load_uci", "a5a", partial(data.load_uci, "a5a"))
