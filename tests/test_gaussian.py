@@ -66,7 +66,9 @@ def test_ill_conditioned_and_singular_fits_are_the_ridge_fits_of_their_own_resid
     ridge = beta * worst * radius / length / (beta * worst / s + 1 - beta)
     stacked = np.r_[sample[:, :-1], np.sqrt(ridge) * np.eye(d)]
     expected = np.linalg.lstsq(stacked, np.r_[y, np.zeros(d)])[0]
-    assert np.linalg.norm(fit.coef - expected) < 1e-7 * np.linalg.norm(expected)
+    # Rounding the covariance alone moves the solution by about a tenth of the second term.
+    tolerance = 1e-10 + 10 * np.finfo(float).eps * np.linalg.norm(sample, 2) ** 2 / ridge
+    assert np.linalg.norm(fit.coef - expected) < tolerance * np.linalg.norm(expected)
     assert fit.objective == pytest.approx(beta * worst**2 + (1 - beta) * s**2, rel=1e-8)
 
 
