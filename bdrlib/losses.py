@@ -42,14 +42,6 @@ class PiecewiseLoss(Loss):
         numbers = np.stack(np.broadcast_arrays(y, *first, *second))
         return numbers[1::2], numbers[2::2]
 
-    def value(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
-        (a, b), (c, d) = self.lines(np.asarray(y, dtype=float))
-        return np.maximum(a * f + b, c * f + d)
-
-    def slope(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
-        (a, b), (c, d) = self.lines(np.asarray(y, dtype=float))
-        return np.where(a * f + b >= c * f + d, a, c)
-
 
 class SmoothLoss(Loss):
     """A loss with a Lipschitz derivative."""
@@ -66,6 +58,12 @@ class Hinge(PiecewiseLoss):
     def lines(self, y: np.ndarray) -> tuple[Line, Line]:
         return (0.0, 0.0), (-y, 1.0)
 
+    def value(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
+        return np.maximum(1.0 - y * f, 0)
+
+    def slope(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
+        return 0.0 - y * (y * f < 1)
+
 
 @dataclass(frozen=True)
 class Absolute(PiecewiseLoss):
@@ -73,6 +71,12 @@ class Absolute(PiecewiseLoss):
 
     def lines(self, y: np.ndarray) -> tuple[Line, Line]:
         return (1.0, -y), (-1.0, y)
+
+    def value(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
+        return np.abs(np.subtract(f, y, dtype=float))
+
+    def slope(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
+        return 2.0 * (f >= y) - 1
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,12 @@ class Pinball(PiecewiseLoss):
         over, under = 1 - self.quantile, -self.quantile
         return (over, -over * y), (under, -under * y)
 
+    def value(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
+        return self.slope(y, f) * np.subtract(f, y, dtype=float)
+
+    def slope(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
+        return np.subtract(f >= y, self.quantile, dtype=float)
+
     @property
     def lipschitz(self) -> float:
         return max(self.quantile, 1 - self.quantile)
@@ -157,7 +167,8 @@ class Cauchy(SmoothLoss):
         return self.delta**2 / 2 * np.log1p(((f - y) / self.delta) ** 2)
 
     def slope(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
-        return (f - y) / (1 + ((f - y) / self.delta) ** 2)
+        residual = f - y
+        return residual / (1 + (residual / self.delta) ** 2)
 
     def curvature(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
         weight = 1 / (1 + ((f - y) / self.delta) ** 2)

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from bdrlib import data, deep
 from bdrlib.experiments.deep import generated_shapes
 
-from .functions import in_turns
-from .harness import Row
+from .harness import CALLS_PEER, Row, in_turns
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -182,7 +181,7 @@ def compare(
 def beside(task: str, size: str, ours: Callable, theirs: Callable) -> Row:
     peak = tensor_mb(ours)
     seconds, plain = in_turns(ours, theirs, clock=clock)
-    return Row(task, size, seconds, "plain float32 loop", plain, 1, peak)
+    return Row(task, size, seconds, "plain float32 loop", plain, CALLS_PEER, peak)
 
 
 def attack_and_evaluate(name: str, model: nn.Module, n: int) -> Iterator[Row]:

@@ -10,8 +10,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import wasserstein_distance, wasserstein_distance_nd
 
 from bdrlib.distances import MAX_PIVOTS, fortet_mourier, kantorovich, prokhorov, transport
-from benchmarks.functions import agreeing
-from benchmarks.harness import CALLS_PEER, Row
+from benchmarks.harness import CALLS_PEER, Row, agreeing
 
 Distance = Callable[[np.ndarray, np.ndarray], float]
 

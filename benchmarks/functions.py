@@ -3,10 +3,8 @@
 import resource
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import median
 
 import cvxpy as cp
 import numpy as np
@@ -18,35 +16,8 @@ from sklearn.model_selection import GridSearchCV
 
 import bdrlib
 from bdrlib import KL, ChiSquare, Wasserstein, convex, kernel
-from benchmarks.harness import CALLS_PEER, Row, peak_mb, timed
+from benchmarks.harness import CALLS_PEER, Row, beside
 from tests.linear_reference import DIVERGENCES, estimator, reweighted, sample
-
-
-def in_turns(*calls: Callable, clock: Callable[[], float] = time.process_time) -> list[float]:
-    """Each call's median seconds. They take turns, so that a busy spell slows all alike."""
-    times: list[list[float]] = [[] for _ in calls]
-    while len(times[0]) < 3 or (sum(map(sum, times)) < 0.6 and len(times[0]) < 50):
-        for call, record in zip(calls, times, strict=True):
-            start = clock()
-            call()
-            record.append(clock() - start)
-    return list(map(median, times))
-
-
-def beside(
-    task: str, size: str, call: Callable, peer: str = "", peer_call=None, target: float = 1
-) -> Row:
-    if peer_call is None:
-        return Row(task, size, timed(call, 0.3)[0], target=None, peak_mb=peak_mb(call))
-    seconds, peer_seconds = in_turns(call, peer_call)
-    return Row(task, size, seconds, peer, peer_seconds, target, peak_mb(call))
-
-
-def agreeing(
-    task: str, size: str, call: Callable, peer: str, peer_call: Callable, target: float = 1
-) -> Row:
-    np.testing.assert_allclose(call(), peer_call(), rtol=1e-9, atol=1e-12, err_msg=task)
-    return beside(task, size, call, peer, peer_call, target)
 
 
 def fitted_model(n: int) -> Iterator[Row]:

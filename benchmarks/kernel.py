@@ -54,7 +54,9 @@ def squared_loss(
     name, refit = type(peer).__name__, timed(lambda: peer.fit(X, y))[0]
     yield (fit := measure("squared fit", data, lambda: model.fit(X, y), name, refit))
     np.testing.assert_allclose(model.predict(X[:50]), peer.predict(X[:50]), atol=1e-6)
-    yield measure("self_influence", data, model.self_influence, "our own fit", fit.seconds, 1 / 3)
+    if min(n, d) <= 5000:  # past that, its factorisation takes minutes
+        own = "our own fit", fit.seconds, 1 / 3
+        yield measure("self_influence", data, model.self_influence, *own)
     if path:
         yield measure(
             "predict", data, lambda: model.predict(X), name, timed(lambda: peer.predict(X))[0]
@@ -247,6 +249,7 @@ def run() -> Iterator[Row]:
     yield from squared_loss("linear", 500, 5000)
     yield from squared_loss("linear", 50_000, 200)
     yield from squared_loss("linear", 50_000, 500, density=0.02)
+    yield from squared_loss("linear", 200_000, 20_000, density=0.001)
     yield from losses_and_constraints(100, 12)
     yield from losses_and_constraints(1000, 12)
     # Three features make the Gram matrix numerically singular, which is the slow case for a box.

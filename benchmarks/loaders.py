@@ -13,8 +13,7 @@ from sklearn.model_selection import train_test_split
 
 from bdrlib import data
 from bdrlib.experiments import recorded
-from benchmarks.functions import beside
-from benchmarks.harness import CALLS_PEER, Row
+from benchmarks.harness import CALLS_PEER, Row, beside
 
 
 def plain_mnist() -> list[np.ndarray]:

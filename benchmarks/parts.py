@@ -9,8 +9,7 @@ from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 
 from bdrlib import KL, ChiSquare, CVaR, ReverseKL, TotalVariation, losses
 from bdrlib.kernel import Kernel, KernelRegressor, RKHSFunction
-from benchmarks.functions import agreeing, beside
-from benchmarks.harness import CALLS_PEER, Row
+from benchmarks.harness import CALLS_PEER, Row, agreeing, beside
 from tests.linear_reference import sample
 
 # The value, the slope and any curvature, each from y and f alone as a loss's methods are.

@@ -36,6 +36,14 @@ def test_derivatives_match_finite_differences(loss):
         assert_allclose(change, loss.curvature(y, f), atol=1e-7)
 
 
+@pytest.mark.parametrize("loss", [Hinge(), Absolute(), Pinball(0.9)], ids=repr)
+def test_the_pieces_are_the_loss(loss):
+    y, f = np.repeat([-1.0, 1.0], 9), np.tile(np.linspace(-2, 2, 9), 2)  # with the kinks
+    slopes, offsets = loss.pieces(y)
+    assert_allclose((slopes * f + offsets).max(axis=0), loss.value(y, f), atol=1e-15)
+    assert_allclose(np.choose((slopes * f + offsets).argmax(axis=0), slopes), loss.slope(y, f))
+
+
 @each_loss
 def test_lipschitz_is_the_steepest_slope(loss):
     f = np.r_[np.linspace(-40, 40, 8001), 1e9]
