@@ -24,8 +24,8 @@ class Cholesky:
     def __init__(self, build: Callable[[], np.ndarray], jitters: Sequence[float] = JITTERS) -> None:
         for jitter in jitters:
             matrix = build()
-            diagonal = np.einsum("ii->i", matrix)
-            diagonal += jitter * diagonal + (diagonal == 0)  # zero marks an unused variable
+            diagonal = matrix.diagonal()
+            plus_diagonal(matrix, jitter * diagonal + (diagonal == 0))  # 0 marks an unused variable
             self.lower, failed = lapack.dpotrf(matrix.T, lower=1, clean=0, overwrite_a=1)
             if not failed:
                 return
@@ -110,7 +110,11 @@ def swap_active_sets(
 
 def upper_products(A: Matrix, weights: np.ndarray) -> np.ndarray:
     """``A.T @ diag(weights) @ A`` in the type of A. Only its upper triangle is sure to be set."""
-    check_memory(8 * A.shape[1] ** 2, f"A Hessian for {A.shape[1]} features", "Select fewer.")
+    check_memory(
+        8 * A.shape[1] ** 2,
+        f"A Hessian for {A.shape[1]} features",
+        "Select fewer. With a large enough lam, a sparse fit under a smooth loss needs none.",
+    )
     if not isinstance(A, np.ndarray):
         scaled = _with_entries(A, A.data * np.repeat(weights, np.diff(A.indptr)))
         return (A.T @ scaled).toarray(order="F").T

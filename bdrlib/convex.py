@@ -25,7 +25,8 @@ def minimise(objective: cp.Expression, constraints: Sequence[cp.Constraint] = ()
 
     This calls Clarabel, estimates the error from the residuals, and rescales and recentres the
     problem where that is needed. The value is accurate to about 1e-5 of itself; one that is too
-    near zero for that, to 1e-8 of the size that the data gives the losses.
+    near zero for that, to 1e-8 of the size that the data gives the losses. A cost that falls for
+    ever as slowly as ``-log(x)`` is not seen to be unbounded.
 
     Examples
     --------

@@ -11,6 +11,8 @@ from scipy.linalg.lapack import dpocon, dpotrf
 from scipy.optimize import brentq
 from sklearn.utils import check_array
 
+from bdrlib.algebra import plus_diagonal
+
 _EPS = np.finfo(float).eps
 _INPUT_ROUNDING = 1e-5  # lets through a covariance that was computed in float32
 _RESOLVED = 1e-8  # a smaller share of variance is too near rounding for the normal equations
@@ -96,8 +98,7 @@ def gaussian_regression(covariance: ArrayLike, radius: float, beta: float = 0.5)
 
 def _cholesky(matrix: np.ndarray, shift: np.ndarray | float) -> np.ndarray | None:
     """The lower factor after adding to the diagonal, or ``None`` unless that is definite."""
-    shifted = matrix.copy()
-    shifted.flat[:: len(matrix) + 1] += shift
+    shifted = plus_diagonal(matrix.copy(), shift)
     factor, failed = dpotrf(shifted.T, lower=True, clean=False, overwrite_a=True)
     return None if failed else factor
 
@@ -142,11 +143,13 @@ def _by_cholesky(
             return None
         mismatch = np.log(variance / (u @ u) / ratio**2) / 2
         if abs(mismatch) < 1e-13 + 8 * _EPS * (v @ v) / variance:
-            if dpocon(factor, 1, "L")[0] < _RESOLVED:
+            left = norm((pull + ridge * stiffness * v)[:-1])  # of the ridge's normal equations
+            if not left <= 1e-10 * norm(v) or dpocon(factor, 1, "L")[0] < _RESOLVED:
                 return None
             return u / -u[-1], np.sqrt(variance) * scale[-1], pull * scale * scale[-1], ridge
         # The mismatch falls as the log of the ratio rises, but never faster than it.
         step = mismatch * min(max(step / (previous - mismatch), 1), 20)
+        step = min(step, np.log(scale[-1] / ratio))  # zero coefficients have the largest ratio
         ratio, previous = ratio * np.exp(step), mismatch
     return None
 

@@ -142,3 +142,22 @@ def test_takes_a_data_frame():
 def test_bad_input_names_its_cause(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         gaussian_regression(*arguments)
+
+
+def test_a_feature_in_small_units():
+    fit = gaussian_regression([[1, 0, 1], [0, 1e-6, 1e-3], [1, 1e-3, 2.0000001]], 0.05)
+    assert fit.coef == pytest.approx([0.98190, 0.05425], abs=1e-5)
+
+
+def test_no_other_ridge_solution_is_better_in_mixed_units():
+    rng, ridges = np.random.default_rng(0), np.logspace(-14, 10, 97)[:, None, None]
+    for _ in range(2000):
+        X = rng.normal(size=(100, 2))
+        y = X @ rng.normal(size=2) + 10 ** rng.uniform(-4, 0) * rng.normal(size=100)
+        Z, radius = np.c_[X, y] * 10 ** rng.uniform(-2, 2, 3) / 10, 10 ** rng.uniform(-3, 1)
+        sigma = Z.T @ Z
+        w = np.linalg.solve(sigma[:2, :2] + ridges * np.eye(2), sigma[:2, 2])
+        u = np.c_[w, -np.ones(len(w))]
+        s = np.linalg.norm(u @ Z.T, axis=1)
+        best = ((s + radius * np.linalg.norm(u, axis=1)) ** 2 + s**2).min() / 2
+        assert gaussian_regression(sigma, radius).objective <= best * (1 + 1e-6)

@@ -155,6 +155,7 @@ def embed(
     if the rank passes ``max_rank``.
     """
     squares = kernel.diagonal(X)
+    check_memory(8 * len(squares) * max_rank, "The kernel's features", NYSTROEM)
     factor, left = np.empty((0, len(squares))), squares.copy()
     pivots: list[int] = []
     for rank in range(max_rank + 1):
@@ -163,9 +164,9 @@ def embed(
             return factor[:rank].T, np.array(pivots, dtype=int)
         if rank < max_rank:
             if rank == len(factor):  # the rank is often far below its limit
-                room = min(4 * rank + 8, max_rank)
-                check_memory(8 * len(squares) * room, "The kernel's features", NYSTROEM)
-                factor = np.pad(factor, [(0, room - rank), (0, 0)])
+                room = max_rank if rank else min(16, max_rank)
+                factor, found = np.empty((room, len(squares))), factor
+                factor[:rank] = found
             column = kernel(X[pivot : pivot + 1], X)[0] - factor[:rank, pivot] @ factor[:rank]
             factor[rank] = column / np.sqrt(left[pivot])
             left -= factor[rank] ** 2

@@ -178,7 +178,7 @@ class Features(Space):
         if isinstance(A, np.ndarray) or d.min() < 0 or not mu:
             return None
         # As many steps as forming and factorising the Hessian would cost.
-        steps = min(int(5 * A.nnz / len(d) + len(g) ** 3 / (300 * A.nnz + 1)), 5000)
+        steps = min(int(5 * A.nnz / len(d) + len(g) ** 3 / (300 * A.nnz + 1)), 2000)
         scaling = 1 / (squared(transposed) @ d + mu)
         return conjugate_gradients(
             lambda c: transposed @ (d * (A @ c)) + mu * c, g, scaling, last or 1e-2, steps

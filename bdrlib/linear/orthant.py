@@ -43,10 +43,13 @@ def descend(
         pull = gradient + rate * signs
         wanted = _most_eager(used, (excess + 0.1 * rate) / scale, room)
         free = used | wanted & (excess > 0)
-        if np.abs(pull[free]).max() * mean < goal * rate and abs(pull[-1]) < RESIDUAL:
+        settled = np.abs(pull[free]).max() * mean < goal * rate and abs(pull[-1]) < RESIDUAL
+        if settled or mean + rates @ np.abs(theta) < goal:  # zero is a lower bound too
             yield theta.copy(), Minorant(mean - slopes @ f, slopes, rate)
         if part is None or not part.suits(free):
             part = _Part(design, wanted)
+        if isinstance(part.A, np.ndarray) and len(part.columns) > 2 * len(y) + 100:
+            return  # the general method has a cheaper step for so many features
         at, curvatures = part.columns, p * loss.curvature(y, f)
         x, pull, signs, free = theta[at], pull[at], signs[at], free[at]
         size = np.abs(pull / scale[at])[free].max()
