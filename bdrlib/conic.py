@@ -62,18 +62,19 @@ def solve(problem: cp.Problem) -> None:
     found.append(balanced := attempt(_CAUTIOUS, units))
     if balanced.error == np.inf:
         found.append(attempt(_CAUTIOUS))
-    best = min(found, key=lambda each: each.error)
+    best = min(found, key=lambda each: (each.error, each.status != "AlmostSolved"))
     # Clarabel's tolerances are relative to the data, which may dwarf the optimum. Seen from the
     # last solution, the data has no offset left.
     for _ in range(3):
-        if resolved(best) or best.error == np.inf:
+        if resolved(best) or best.status not in ("Solved", "AlmostSolved"):
             break
         if not (again := attempt(_CAUTIOUS, _balanced_units(data, best.x))).error < best.error:
             break
         best = again
     # An optimum that stays too small to resolve is zero only if the data itself is not tiny.
     ordinary = np.abs(np.log10(np.append(units.columns, units.cost))).max() < 4
-    if not (resolved(best) or (best if ordinary else balanced).error < np.inf):
+    solved = any(each.error < np.inf for each in (found if ordinary else [balanced]))
+    if not (resolved(best) or solved):
         report = _FAILURES.get(balanced.status.removeprefix("Almost"), balanced.status)
         raise cp.SolverError(f"No optimum was found: the solver reports {report!r}.")
     return problem.unpack_results(best, chain, inverse)

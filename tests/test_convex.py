@@ -9,6 +9,7 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_breast_cancer
 from sklearn.preprocessing import scale
 
+from bdrlib import BDRRegressor
 from bdrlib.balls import KL, ChiSquare, CVaR, ReverseKL, TotalVariation, Wasserstein
 from bdrlib.convex import divergence_objective, minimise, wasserstein_objective
 
@@ -269,3 +270,14 @@ def test_bad_wasserstein_input_names_its_cause(changes, cause):
     arguments = {"pieces": [(W, 0)], "samples": np.ones((3, 2)), "ball": Wasserstein()}
     with pytest.raises((ValueError, TypeError), match=cause):
         wasserstein_objective(**{**arguments, **changes})
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_huge_offsets_on_which_the_first_solves_fall_short(seed):
+    rng = np.random.default_rng(seed)
+    X, ball = rng.normal(size=(rng.choice([40, 150]), 3)), DIVERGENCES[seed % 5](0.1)
+    y = 1e6 * (X @ rng.normal(size=3) + rng.standard_t(3, len(X)) + 1e4)
+    X *= rng.choice([1e-3, 1, 1e6])
+    losses = cp.square(X @ cp.Variable(3) + cp.Variable() - y)
+    expected = BDRRegressor("squared", ball, beta=0.3).fit(X, y).objective_
+    assert minimise(*divergence_objective(losses, ball, 0.3)) == pytest.approx(expected, rel=3e-5)
