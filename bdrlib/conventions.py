@@ -10,6 +10,7 @@ from scipy import sparse
 from scipy.special import log_expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from bdrlib.samples import Matrix, as_points, check_no_gaps, check_targets
@@ -38,6 +39,15 @@ def check_sample(
     if y.dtype == float and y.any() and not 1e-130 < np.abs(y).max() < 1e130:
         raise ValueError("y has values too large or too small to square; rescale it.")
     return as_points(X), y
+
+
+def classes_of(y: np.ndarray) -> np.ndarray:
+    """The distinct labels. Raises ``ValueError`` if ``y`` does not look like labels."""
+    # scikit-learn's check takes a fifth of a small fit, and two whole numbers need none.
+    if y.dtype.kind in "biuf" and len(classes := np.unique(y)) == 2 and not (classes % 1).any():
+        return classes
+    check_classification_targets(y)
+    return np.unique(y)
 
 
 def as_rows(x_new: Any, y_new: Any) -> tuple[Any, Any]:

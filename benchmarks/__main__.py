@@ -2,7 +2,10 @@
 
 import argparse
 import json
+import os
 import platform
+import subprocess
+import sys
 from dataclasses import asdict
 from importlib import import_module
 from importlib.metadata import version
@@ -15,6 +18,7 @@ from bdrlib.experiments.runner import hardware
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.stem for path in HERE.glob("[a-z]*.py") if path.stem != "harness")
+RECORD = "import sys; from benchmarks.__main__ import record; record(sys.argv[1])"
 PACKAGES = ("numpy", "scipy", "scikit-learn", "cvxpy", "clarabel")
 
 
@@ -39,5 +43,8 @@ def record(name: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
+    os.environ["RAYON_NUM_THREADS"] = "1"  # Clarabel's threads
     for chosen in parser.parse_args().names or NAMES:
-        record(chosen)
+        # A process each: once Clarabel has started its threads, a forked peer would hang.
+        if subprocess.run([sys.executable, "-c", RECORD, chosen]).returncode:
+            sys.exit(f"The {chosen} benchmark failed.")

@@ -202,7 +202,7 @@ CLOUDS = _accuracy(
     cpu=Scale(
         {"shape": {"width": 8}, "changes": _SHORT | {"epochs": 25}, "points": 64, "attacked": 500},
         _cases("modelnet40", "pointnet", [492, 984], ["2"]),
-        repeats=3,
+        repeats=10,
     ),
     gpu=Scale({"changes": {"epochs": 100}}, _CLOUDS, repeats=3),
     full=Scale({}, _CLOUDS, repeats=3),

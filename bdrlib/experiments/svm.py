@@ -188,7 +188,7 @@ REGIMES = Experiment(
         "full": Scale(
             _COARSE | _ONE_PATH,
             grid(dataset=["4v9"], size=[100, 300, 1000, ALL_4V9], white=[1, 255]),
-            10,
+            100,
         ),
     },
     load,

@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
 from sklearn.utils import check_array
 from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.multiclass import check_classification_targets
 
-from bdrlib.conventions import OneAgainstTheRest
+from bdrlib.conventions import OneAgainstTheRest, classes_of
 from bdrlib.kernel.base import POSITIVE, KernelEstimator
 from bdrlib.losses import Cauchy, Hinge, Huber, Logistic, Loss, Pinball, Squared
 from bdrlib.samples import Matrix
@@ -118,8 +117,7 @@ class KernelClassifier(OneAgainstTheRest, KernelEstimator):
     }
 
     def _prepare(self, y: np.ndarray, weights: np.ndarray) -> Loss:
-        check_classification_targets(y)
-        self.classes_ = np.unique(y)
+        self.classes_ = classes_of(y)
         if len(np.unique(y[weights > 0])) < 2:
             raise ValueError("The sample has only one class with positive weight; it needs two.")
         return Hinge() if self.loss == "hinge" else Logistic()

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from bdrlib.balls import Ball
-from bdrlib.conventions import OneAgainstTheRest
+from bdrlib.conventions import OneAgainstTheRest, classes_of
 from bdrlib.linear.base import Rows
 from bdrlib.linear.influence import InfluenceMixin
 from bdrlib.linear.worst_case import WorstCase
@@ -109,9 +108,7 @@ class BDRClassifier(OneAgainstTheRest, InfluenceMixin):
         return super()._check_ball(ball)
 
     def _learn_labels(self, samples: list[Rows]) -> None:
-        for rows in samples:
-            check_classification_targets(rows.y)
-        self.classes_ = np.unique(np.concatenate([rows.y for rows in samples]))
+        self.classes_ = np.unique(np.concatenate([classes_of(rows.y) for rows in samples]))
         if len(self.classes_) < 2:
             raise ValueError(
                 f"Need two classes or more, but y has only one class: {self.classes_}."

@@ -95,8 +95,9 @@ class Standardised:
         self.x_origin = np.zeros(d)
         if isinstance(X, np.ndarray):
             if intercept:
-                self.x_origin = X[0] + weights @ (X - X[0])  # exact for a constant column
-                X -= self.x_origin
+                X -= (first := X[0].copy())  # so that a constant column becomes exactly zero
+                X -= (mean := weights @ X)
+                self.x_origin = first + mean
             squares = np.einsum("ij,ij,i->j", X, X, weights)
         else:
             squares = weights @ squared(X)
