@@ -180,7 +180,7 @@ MNIST = _accuracy(
         _wrn("mnist", 10, 1, epochs=15, batch_size=16, **_SHORT)
         | {"shrink": 2, "tested": 5000, "attacked": 300},
         _cases("mnist", "wrn", [100, 250, 600], NORMS),
-        repeats=3,
+        repeats=6,
     ),
     gpu=Scale(_wrn("mnist", 28, 2, epochs=100), _MNIST, repeats=3),
     full=Scale(_wrn("mnist", 28, 10), _MNIST, repeats=3),
