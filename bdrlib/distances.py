@@ -119,6 +119,7 @@ def transport(cost: ArrayLike, a_weight: Weights = None, b_weight: Weights = Non
 
     Entries may be huge or infinite; the value is ``inf`` if every coupling uses an infinite one.
     A solve that stops early, or that its dual does not confirm to 1e-6, raises ``RuntimeError``.
+    Masses are rounded to about 1e-16 of the total, so a value that rests on less is not resolved.
 
     >>> transport([[1, 1e32], [np.inf, 2]])
     1.5
