@@ -59,6 +59,31 @@ def conjugate_gradients(
     return None
 
 
+class SparseSystem:
+    """Solves with ``A.T @ diag(weights) @ A + diag(diagonal)`` by iteration, never forming it."""
+
+    def __init__(self, A: sparse.csr_array) -> None:
+        self.A, self.transposed = A, A.T
+        self.squares = squared(self.transposed)
+
+    def solve(
+        self,
+        weights: np.ndarray,
+        diagonal: np.ndarray | float,
+        rhs: np.ndarray,
+        share: float,
+        steps: int,
+        free: np.ndarray | bool = True,
+    ) -> np.ndarray | None:
+        """As :func:`conjugate_gradients`, in the variables of the mask ``free``."""
+
+        def product(v: np.ndarray) -> np.ndarray:
+            return self.transposed @ (weights * (self.A @ v)) + diagonal * v
+
+        scaling = free / (self.squares @ weights + diagonal)
+        return conjugate_gradients(product, rhs, scaling, share, steps)
+
+
 def diagonal_plus(matrix: np.ndarray) -> Callable[[np.ndarray], Solve]:
     """Solves, roughly, with a semidefinite matrix plus one diagonal after another.
 

@@ -16,7 +16,7 @@ from sklearn.utils.extmath import row_norms
 from bdrlib.algebra import (
     Cholesky,
     Solve,
-    conjugate_gradients,
+    SparseSystem,
     plus_diagonal,
     squared,
     submatrix,
@@ -174,15 +174,12 @@ class Features(Space):
         return Cholesky(lambda: self.hessian(d, mu))
 
     def iterate(self, d: np.ndarray, mu: float, g: np.ndarray, last: float) -> np.ndarray | None:
-        A, transposed = self.features, self.features.T
+        A = self.features
         if isinstance(A, np.ndarray) or d.min() < 0 or not mu:
             return None
         # As many steps as forming and factorising the Hessian would cost.
         steps = min(int(5 * A.nnz / len(d) + len(g) ** 3 / (300 * A.nnz + 1)), 2000)
-        scaling = 1 / (squared(transposed) @ d + mu)
-        return conjugate_gradients(
-            lambda c: transposed @ (d * (A @ c)) + mu * c, g, scaling, last or 1e-2, steps
-        )
+        return SparseSystem(A).solve(d, mu, g, last or 1e-2, steps)
 
 
 class Pivoted(Features):

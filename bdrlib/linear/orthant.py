@@ -48,18 +48,18 @@ def descend(
             yield theta.copy(), Minorant(mean - slopes @ f, slopes, rate)
         if part is None or not part.suits(free):
             part = _Part(design, wanted)
-        if isinstance(part.A, np.ndarray) and len(part.columns) > 2 * len(y) + 100:
+        if part.sparse is None and len(part.columns) > 2 * len(y) + 100:
             return  # the general method has a cheaper step for so many features
         at, curvatures = part.columns, p * loss.curvature(y, f)
         x, pull, signs, free = theta[at], pull[at], signs[at], free[at]
         size = np.abs(pull / scale[at])[free].max()
         # Damping that fades with the gradient makes collinear features share their weight.
         diagonal = ridge[at] + max(caution * size, 1e-10) * curvatures.sum() * scale[at] ** 2
-        if isinstance(part.A, np.ndarray):
+        if part.sparse is None:
             step = part.exact_step(curvatures, diagonal, pull, free, x, signs)
         else:
             share = min(0.1, max(0.1 * size / rate, 0.1 * RESIDUAL / size))
-            if (found := part.rough_step(curvatures, diagonal, pull, free, share)) is None:
+            if (found := part.sparse.solve(curvatures, diagonal, -pull, share, 1000, free)) is None:
                 return
             step = found
         before, length = mean + rates[at] @ np.abs(x) + ridge[at] @ x**2 / 2, 1.0
@@ -91,9 +91,7 @@ class _Part:
     def __init__(self, design: Design, held: np.ndarray) -> None:
         self.held, self.columns = held, np.flatnonzero(held)
         self.A = A = design.tall_block(self.columns[:-1])
-        if not isinstance(A, np.ndarray):
-            self.transposed = A.T
-            self.squares = algebra.squared(self.transposed)
+        self.sparse = None if isinstance(A, np.ndarray) else algebra.SparseSystem(A)
 
     def suits(self, free: np.ndarray) -> bool:
         return not (free & ~self.held).any() and 2 * int(free.sum()) >= len(self.columns)
@@ -109,26 +107,10 @@ class _Part:
     ) -> np.ndarray:
         """The best step from ``x`` that keeps the signs or, failing that, one that ignores them."""
         hessian = algebra.plus_diagonal(algebra.weighted_products(self.A, curvatures), diagonal)
-        up, down = signs >= 0, signs <= 0
-        lo, hi = np.where(down, -np.inf, -x), np.where(up, np.inf, -x)
-        step = algebra.swap_active_sets(hessian, pull, lo, hi, ~free & ~down, ~free & ~up)
+        positive, negative = signs > 0, signs < 0
+        lo, hi = np.where(positive, -x, -np.inf), np.where(negative, -x, np.inf)
+        step = algebra.swap_active_sets(hessian, pull, lo, hi, ~free & positive, ~free & negative)
         if step is None:
             step = np.zeros(len(x))
             step[free] = -algebra.Cholesky(partial(algebra.submatrix, hessian, free))(pull[free])
         return step
-
-    def rough_step(
-        self,
-        curvatures: np.ndarray,
-        diagonal: np.ndarray,
-        pull: np.ndarray,
-        free: np.ndarray,
-        share: float,
-    ) -> np.ndarray | None:
-        """A step that leaves this share of the pull, found without forming the Hessian."""
-
-        def product(v: np.ndarray) -> np.ndarray:
-            return self.transposed @ (curvatures * (self.A @ v)) + diagonal * v
-
-        scaling = free / (self.squares @ curvatures + diagonal)
-        return algebra.conjugate_gradients(product, -pull, scaling, share, steps=1000)

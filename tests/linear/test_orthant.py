@@ -6,7 +6,7 @@ from linear_reference import awkward_problem, estimator, optimum, sample
 from scipy import sparse
 from sklearn.base import clone
 
-from bdrlib import BDRClassifier, Wasserstein, fit_path, samples
+from bdrlib import BDRClassifier, Wasserstein, algebra, fit_path, samples
 from bdrlib.linear import orthant, solve
 
 
@@ -53,7 +53,7 @@ def test_agrees_with_the_general_solver_on_awkward_data(monkeypatch):
 def test_the_general_solver_takes_over(monkeypatch):
     problem = words(400, 200)
     expected = lasso(0.002).fit(*problem).objective_
-    monkeypatch.setattr(orthant._Part, "rough_step", lambda *_: None)
+    monkeypatch.setattr(algebra.SparseSystem, "solve", lambda *_: None)
     assert lasso(0.002).fit(*problem).objective_ == pytest.approx(expected, abs=1e-6)
 
 
